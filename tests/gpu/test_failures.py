@@ -93,6 +93,7 @@ def test_whichever_call_of_a_restore_fails_it_is_reported(tmp_path, fault):
                 assert failed
             else:
                 assert all(call.name in ("cuMemHostRegister", "cuMemHostUnregister") for call in failed)
+                gpu.hooks.clear()  # or a fault that no call has met would strike the clean-up
                 holds(target, VALUES)
         if not failed:
             break

@@ -39,6 +39,10 @@ def start(function, *args, **kwargs):
 
     def result():
         try:
+            # A child's own children hold the pipe too, so its death alone gives no end of file.
+            while not ours.poll(1):
+                if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) and not ours.poll():
+                    raise EOFError
             value, failure = pickle.loads(ours.recv_bytes())
         except EOFError:
             return signal.Signals(os.WTERMSIG(os.waitpid(pid, 0)[1]))
@@ -65,6 +69,8 @@ def on_ranks(size, function, *args, **kwargs):
             os.environ[name] = os.environ[f"LOCAL_{name}"] = str(value)
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
         dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=number, world_size=size)
+        # Before Python 3.12, a fork hangs if one of Gloo's threads is just entering Python to free a tensor.
+        os.register_at_fork(before=lambda: time.sleep(0.02))
         result = function(*args, **kwargs)
         dist.barrier()
         return result
