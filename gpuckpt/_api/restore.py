@@ -40,6 +40,7 @@ class RestoreStatus:
         path: The checkpoint that was read.
         step: Its step, if its folder is named `step-<n>` or `checkpoint-<n>`. Otherwise None.
         metadata: What was passed to the save as `metadata`.
+        local: Whether `restore_latest` took it from the manager's local tier.
 
     Example:
         ```python
@@ -54,6 +55,7 @@ class RestoreStatus:
 
     def __init__(self, source: Source, metadata: dict[Any, Any], state: Any) -> None:
         self.path, self.step, self.metadata = source.path, source.step, metadata
+        self.local = False
         self._state, self._matched = state, False
         self._missing: list[str] = []
         self._unexpected: list[str] = []

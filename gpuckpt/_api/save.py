@@ -19,8 +19,16 @@ from .._store import open_store
 from .._write.chunks import choose_chunks
 from .._write.coordinator import Coordinator, Single
 from .._write.job import SaveJob
-from .._write.options import PathLike, SaveOptions, Size, check_save_options, parse_count, parse_size
-from .._write.pending import Observer, PendingSave, SaveReport, outstanding, running, take_failure
+from .._write.options import Checked, PathLike, SaveOptions, Size, check_save_options, parse_count, parse_size
+from .._write.pending import (
+    Observer,
+    PendingSave,
+    SaveReport,
+    outstanding,
+    raise_earlier_failure,
+    running,
+    take_failure,
+)
 from .._write.request import Request, request_for
 from .._write.resources import Resources
 
@@ -77,6 +85,13 @@ class Saver:
             )
         return resources
 
+    def _resources_to_save(self) -> Resources:
+        if self._closed:
+            raise ValueError("this Saver is closed")
+        if sys.is_finalizing():
+            raise RuntimeError("Python is shutting down, and runs no threads; save from an atexit handler")
+        return self._resources()
+
     def _start(
         self,
         path: PathLike,
@@ -85,20 +100,17 @@ class Saver:
         *,
         block: bool,
         observer: Observer | None = None,
+        id: str | None = None,
         joined_files: Callable[[Capture], dict[str, bytes]] | None = None,
     ) -> PendingSave:
-        if self._closed:
-            raise ValueError("this Saver is closed")
-        if sys.is_finalizing():
-            raise RuntimeError("Python is shutting down, and runs no threads; save from an atexit handler")
-        started, resources = time.perf_counter(), self._resources()
+        started, resources = time.perf_counter(), self._resources_to_save()
         coordinator = _coordinator(options.get("group"), resources)
         try:
             request, captured = _walk(path, state, options, coordinator.rank, block)
             if observer is not None:
                 observer.walked(captured.tensors)
             if joined_files is not None:
-                request = replace(request, joined_files=joined_files(captured))
+                request = replace(request, joined_files=joined_files(captured), id=id)
             pending = PendingSave(request.store.path, started, observer)
             job = SaveJob(request, captured, resources, coordinator, pending)
         except BaseException as error:
@@ -107,10 +119,7 @@ class Saver:
         del captured
         job.start()
         # Only now, so that an old failure never costs a new checkpoint.
-        if failure := take_failure([earlier for earlier in outstanding(resources) if earlier is not pending]):
-            vars(failure)["pending"] = pending
-            failure.add_note("The save that raised it has gone ahead: it is this error's `.pending`.")
-            raise failure
+        raise_earlier_failure(outstanding(resources), pending)
         return pending
 
     def save(self, path: PathLike, state: object, **options: Unpack[SaveOptions]) -> SaveReport:
@@ -205,9 +214,14 @@ def _walk(
 ) -> tuple[Request, Capture]:
     """The caller's part of a save: check the options, and describe the state."""
     checked = check_save_options(options)
-    request = request_for(path, options, checked, block=block)
+    return describe(request_for(path, options, checked, block=block), checked, state, options, rank)
+
+
+def describe(
+    request: Request, checked: Checked, state: object, options: SaveOptions, rank: Rank | None
+) -> tuple[Request, Capture]:
     captured = capture(state, options.get("metadata"), rank)
-    if checked.overlap and not block and captured.views.devices:
+    if checked.overlap and not request.block and captured.views.devices:
         overlap.mark(captured.views, [*captured.optimizers, *checked.optimizers])
     chunks = choose_chunks(options.get("chunks"), captured.graph)
     return replace(request, layout=request.layout._replace(chunks=chunks)), captured

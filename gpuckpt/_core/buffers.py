@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from operator import attrgetter
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -102,6 +102,16 @@ class ReadBuffers:
                 buffer.free()
 
 
+class Buffers(Protocol):
+    """Where a save gets its buffers. The methods are those of `HostPool`."""
+
+    def acquire(self, most: int, *, block: bool, holds_some: Callable[[], bool]) -> list[HostBuffer]: ...
+
+    def release(self, buffers: Sequence[HostBuffer]) -> None: ...
+
+    def count_held(self, change: int) -> None: ...
+
+
 class HostPool:
     """Grows to what the largest state needs, within the cap. Saves queue for its buffers."""
 
@@ -137,6 +147,20 @@ class HostPool:
                 buffer.free()
         return self._allowed
 
+    @property
+    def idle(self) -> int:
+        return len(self._free)
+
+    def make_room(self, buffers: int) -> bool:
+        """Let the pool grow to so many beside those in use. False if the cap forbids that."""
+        in_use = self._made - len(self._free)
+        return not in_use or self.allow(in_use + buffers) >= in_use + buffers
+
+    @property
+    def is_deadlocked(self) -> bool:
+        """Whether every buffer is held by a save that waits for another."""
+        return self._held == self._made >= self._allowed
+
     def _new(self, most: int) -> list[HostBuffer]:
         """Call it with the lock."""
         buffers = [HostBuffer(self.buffer_bytes) for _ in range(min(most, self._allowed - self._made))]
@@ -152,7 +176,7 @@ class HostPool:
         """Up to `most` buffers. None if waiting would deadlock: then the caller must write those it holds."""
         with self._changed:
             while not self._free and self._made >= self._allowed:
-                if not block or (self._held == self._made and holds_some()):
+                if not block or (self.is_deadlocked and holds_some()):
                     return []
                 self._changed.wait()
             # A GPU's windows come first, and pinning is slow.

@@ -200,6 +200,19 @@ class Collective:
         """For use in `decide`: what a rank stored with `put_once`."""
         return unpack(self._client.get(f"{self._name}/text/{name}")[0])
 
+    def send(self, rank: int, data: bytes) -> None:
+        """Hand bytes to one rank, and wait until it has them."""
+        key = f"{self._name}/parcel/{self.rank}/{rank}"
+        self._client.set(key, b"=" + data)  # a value that starts with a zero stands for fragments
+        self._wait(lambda: not self._client.has(key))
+
+    def receive(self, rank: int) -> bytes:
+        key = f"{self._name}/parcel/{rank}/{self.rank}"
+        self._wait(lambda: self._client.has(key))
+        (data,) = self._client.get(key)
+        self._client.delete(key)
+        return data[1:]
+
     @contextmanager
     def as_group_error(self) -> Iterator[None]:
         """Report an error inside as a disagreement among the ranks, and not as this rank's failure."""

@@ -1,7 +1,7 @@
 """A group's plan: where each shared tensor goes, and which rank writes which box."""
 
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, product
 from math import prod
@@ -22,6 +22,7 @@ from .._format.tiling import Chosen, chosen_grid
 from .._state.kinds import shown
 from .outline import digest
 from .tensor_index import Cell, ShardMap, Tensor, index_tensors
+from .twins import Twins, find_twins
 
 # Replicated tensors are divided among ranks in pieces of at most 1/8 of a rank's share of the bytes,
 # which bounds the imbalance.
@@ -46,6 +47,7 @@ class GroupPlan:
     outlines: list[tuple[str, Any]]  # for each rank, such a hash and its boxes
     window_bytes: int  # the smallest of any rank
     replica_sets: dict[str, list[int]]  # as `_replica_sets` gives them
+    twins: Twins | None  # for a local tier on several nodes
 
     def numbers_of(self, rank: int) -> list[int]:
         return self.numbers[self.outlines[rank][0]]
@@ -71,6 +73,7 @@ class GroupPlan:
             "pieces": list(pieces.values()),
             "writers": list(writers),
             "numbers": list(self.numbers.values()),
+            "twins": self.twins and self.twins.to_json(self.entries),
             "outline": list(
                 map({name: k for k, name in enumerate(self.numbers)}.get, (o[0] for o in self.outlines))
             ),
@@ -96,9 +99,18 @@ def _files(grid: Grid, cell: Cell) -> list[Cell]:
     return [(tuple([at for at, _ in box]), tuple([side for _, side in box])) for box in product(*axes)]
 
 
-def _cut(shard_map: ShardMap, key: str, options: dict[str, Any], window_bytes: int, piece_bytes: int) -> _Cut:
+def _cut(
+    shard_map: ShardMap,
+    key: str,
+    options: dict[str, Any],
+    window_bytes: int,
+    piece_bytes: int,
+    primaries: Container[int | None] | None,
+) -> _Cut:
     form, cells, cap = shard_map.form, shard_map.cells, options["max_shard_bytes"]
     holders = [ranks[:1] for ranks in shard_map.holders] if form.unsynced else shard_map.holders
+    if primaries is not None:
+        holders = [[rank for rank in ranks if rank in primaries] for ranks in holders]
     most = max(map(len, holders), default=1)
     spec = Spec(TensorInfo(form.dtype, form.shape, "", ""), tuple(Box(*cell, ()) for cell in cells))
     grid = None
@@ -190,6 +202,7 @@ def make_group_plan(
     outlines: list[tuple[str, Any]],
     started: dict[int, GroupPlan],
     kept: Iterable[GroupPlan] = (),
+    nodes: Sequence[int] = (),
 ) -> GroupPlan:
     """Decide which rank writes which piece of each tensor.
 
@@ -199,6 +212,7 @@ def make_group_plan(
         started: The ranks that did not wait for this plan, each with the earlier plan that it follows.
         kept: Earlier plans that some rank has cached. A later save may follow one of them on some ranks and
             this one on others, so replicas that both have must be divided in the same way.
+        nodes: Each rank's node, for a local tier. Every node then gets a copy of the replicas that it holds.
     """
     options = _same_options(commons, outlines)
     tensors, numbers = index_tensors(commons, outlines)
@@ -206,11 +220,14 @@ def make_group_plan(
     in_use = _entries_in_use(tensors, started)
     if any(plan.window_bytes != window_bytes for plan in started.values()):
         raise _structure_changed([])
-    share = sum(_nbytes(tensor.shard_map) for tensor in tensors) // len(outlines)
+    twins = find_twins(commons, outlines, nodes) if any(nodes) else None
+    primaries = None if twins is None else set(twins.primaries) - {None}
+    share = sum(_nbytes(tensor.shard_map) for tensor in tensors) // len(primaries or outlines)
+    piece_bytes = max(_LEAST_PIECE, share // _PIECES)
     cuts: dict[ShardMap, _Cut] = {}
     for key, shard_map, *_ in tensors:
         if shard_map not in cuts:
-            cuts[shard_map] = _cut(shard_map, key, options, window_bytes, max(_LEAST_PIECE, share // _PIECES))
+            cuts[shard_map] = _cut(shard_map, key, options, window_bytes, piece_bytes, primaries)
     # Assign what only one rank holds first. Replicas then even out the loads, the largest pieces first.
     turns = {own: (cut.choices.shape[1] > 1, -cut.sizes.max(initial=0)) for own, cut in cuts.items()}
     loads, namer = np.zeros(len(outlines), np.int64), Namer(commons[outlines[0][0]]["files"])
@@ -233,4 +250,4 @@ def make_group_plan(
         if old and old.path != path:
             raise _structure_changed([tensor.key])
         entries.append(entry._replace(tensor=tensor, path=path))
-    return GroupPlan(uuid.uuid4().hex, entries, numbers, commons, outlines, window_bytes, replica_sets)
+    return GroupPlan(uuid.uuid4().hex, entries, numbers, commons, outlines, window_bytes, replica_sets, twins)

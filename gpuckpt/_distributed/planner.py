@@ -6,7 +6,7 @@ so. If another rank's structure has changed, rank 0 makes a new plan that keeps 
 
 import threading
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeVar
 
 from .._core.errors import CheckpointError
@@ -39,10 +39,10 @@ def structure(captured: Capture, options: LayoutOptions, *more: object) -> tuple
 
 
 class Planner:
-    """One rank's cache of plans, for one process group."""
+    """One rank's cache of plans, for one process group. A local tier has its own, with each rank's node."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, nodes: Sequence[int] = ()) -> None:
+        self.nodes, self._lock = nodes, threading.Lock()
         self._assignments: dict[tuple[object, str], Assignment] = {}
         self._rank_plans: dict[tuple[object, str], tuple[tuple[object, ...], RankPlan]] = {}
         self._plans: dict[str, GroupPlan] = {}  # on rank 0
@@ -90,7 +90,7 @@ class Planner:
                     commons[name] = known[rank].commons[name] if rank in known else read(name)
                 outlines.append((name, boxes))
             started = {rank: plan for rank, plan in known.items() if requests[rank]["started"]}
-        plan = make_group_plan(commons, outlines, started, kept) if is_new else known[0]
+        plan = make_group_plan(commons, outlines, started, kept, self.nodes) if is_new else known[0]
         with self._lock:
             _keep(self._plans, plan.id, plan, _PLANS, ids)
         return plan, is_new

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, count
 from operator import mul, sub
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from .._core.source import Int64Array
 from .._core.view import Box, Spec, Views, make_spec
 from .._format import names, zarr
 from .._format.grid import Grid
-from .._format.layout import Layout, LayoutOptions
+from .._format.layout import MIRRORED, Layout, LayoutOptions
 from .outline import Outline
 from .tensor_index import Cell
 
@@ -34,20 +34,29 @@ class Task(NamedTuple):
 class Assignment:
     plan: str  # the group plan's id, which changes if the others replan while this rank goes on
     tasks: list[Task]
+    writer: int  # this rank, or the primary whose files it mirrors
+    audiences: list[int] | None  # of the tasks, for a local tier on several nodes
 
 
 def read_assignment(plan: str, notice: dict[str, Any], rank: int) -> Assignment:
     tasks, found = [], dict[tuple[int, int], list[Cell]]()
-    for number in notice["numbers"][notice["outline"][rank]]:
+    numbers, twins = notice["numbers"][notice["outline"][rank]], notice["twins"]
+    writer = twins["writers"][rank] if twins else rank
+    for number in numbers:
         key, pieces, writers, how, path, compared = notice["entries"][number]
         ranks = notice["writers"][writers]
         if (pieces, writers) not in found:
             own = zip(notice["pieces"][pieces], ranks, strict=True)
-            found[pieces, writers] = [(tuple(at), tuple(sides)) for (at, sides), by in own if by == rank]
+            found[pieces, writers] = [(tuple(at), tuple(sides)) for (at, sides), by in own if by == writer]
         if not isinstance(how, str):
             how = Grid(tuple(how[0]), tuple(how[1]), tuple(how[2]), how[3])
-        tasks.append(Task(key, found[pieces, writers], how, path, ranks[:1] == [rank], compared))
-    return Assignment(plan, tasks)
+        takes_part = writer == rank or twins["audiences"][number] & MIRRORED
+        tasks.append(
+            Task(
+                key, found[pieces, writers] if takes_part else [], how, path, ranks[:1] == [writer], compared
+            )
+        )
+    return Assignment(plan, tasks, writer, twins and [twins["audiences"][number] for number in numbers])
 
 
 class BoxSelection(NamedTuple):
@@ -128,6 +137,10 @@ class RankPlan:
             own._replace(tensor=places[own.tensor]) for own in options.chunks if own.tensor in places
         )
         self.options = options._replace(chunks=chunks, assigned=tuple(task.how for task in tasks))
+        if assignment.audiences is not None:
+            audiences = bytes(map(assignment.audiences.__getitem__, self.shared))
+            self.options = self.options._replace(audiences=audiences + bytes(len(outline.private)))
+        self.is_twin = assignment.writer != rank
         self._keys = [*(task.key for task in tasks), *outline.private.values()]
         # A flat graph, only so that the writer's errors can name a tensor by its key.
         self.graph = Graph(
@@ -152,12 +165,20 @@ class RankPlan:
         )
 
     def paths(self, layout: Layout) -> list[str]:
-        paths = [f"~packs/{self._rank}-{k - len(layout.named)}" for k in range(len(layout.places.arrays))]
+        # Mirrored packs are numbered by themselves, so that twins give them the same names.
+        own = f"{self._rank}-" if self.assignment.audiences is None else f"{self._rank}-own-"
+        stems, counts = (own, f"{self.assignment.writer}-"), (count(), count())
+        kinds = [audience & MIRRORED for audience in layout.audiences[len(layout.named) :]]
+        paths = [""] * len(layout.named) + [f"~packs/{stems[kind]}{next(counts[kind])}" for kind in kinds]
         namer = names.Namer((), f"~ranks/{self._rank}/")
         for array, tensor in layout.named.items():
             task = self.task(tensor)
             paths[array] = task.path if task else namer.array(self._keys[tensor])
         return paths
+
+    def is_private(self, name: str) -> bool:
+        """For a twin: whether no other rank writes the file of this name."""
+        return name.startswith((f"~packs/{self._rank}-own-", f"~ranks/{self._rank}/"))
 
     def documents(self, layout: Layout, paths: list[str]) -> dict[str, dict[str, Any]]:
         """The Zarr documents of the arrays whose first file this rank writes. Rank 0 writes the groups'."""

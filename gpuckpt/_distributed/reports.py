@@ -8,7 +8,7 @@ import numpy as np
 from .._core.dtypes import ITEMSIZE
 from .._core.graph import Graph
 from .._format.grid import Grid, ravel
-from .._format.layout import NOWHERE, SPLIT, Array, Part, Places
+from .._format.layout import MIRRORED, NOWHERE, SPLIT, Array, Part, Places
 from .._format.manifest import FileRecord
 from .._format.splits import Rule, Splits, sides_of
 from .._write.coordinator import Whole, Written
@@ -19,11 +19,17 @@ from .rank_plan import RankPlan
 
 
 def report_layout(rank_plan: RankPlan, written: Written) -> dict[str, Any]:
-    """A rank's own arrays are numbered from 0. Shared tensor `k`'s named array is `-1 - k`."""
+    """A rank's own arrays are numbered from 0. Shared tensor `k`'s named array is `-1 - k`.
+
+    A twin leaves out what it only mirrors.
+    """
     layout, paths, records, non_finite = written
     places, arrays, numbers = layout.places, list[Any](), []
+    mirrors = [rank_plan.is_twin and audience & MIRRORED for audience in layout.audiences]
     for k, (path, array) in enumerate(zip(paths, places.arrays, strict=True)):
-        if rank_plan.task(layout.named.get(k)):
+        if mirrors[k]:
+            numbers.append(NOWHERE)
+        elif rank_plan.task(layout.named.get(k)):
             numbers.append(-1 - rank_plan.number(layout.named[k]))
         else:
             numbers.append(len(arrays))
@@ -32,6 +38,8 @@ def report_layout(rank_plan: RankPlan, written: Written) -> dict[str, Any]:
     scattered = []  # split tensors whose pieces are in several packs, as each GPU has its own
     for tensor, (array_, offset) in enumerate(zip(places.array, places.offset, strict=True)):
         task, number, own = rank_plan.task(tensor), rank_plan.number(tensor), places.parts.get(tensor, [])
+        if task and rank_plan.is_twin:
+            continue
         if task and task.how == SPLIT:
             each = [numbers[part.array] for part in sorted(own)]  # in C order, as the plan has them
             packs[number] = each[0]
@@ -44,6 +52,7 @@ def report_layout(rank_plan: RankPlan, written: Written) -> dict[str, Any]:
     files = [
         (numbers[file.array], ravel(file.place, places.arrays[file.array].grid.files), *record)
         for file, record in zip(layout.files, records, strict=True)
+        if not mirrors[file.array]
     ]
     report = {"arrays": arrays, "packs": packs, "wholes": wholes, "parts": parts, "files": files}
     report["scattered"] = scattered

@@ -14,6 +14,7 @@ from .._core.process import Latch, spawn
 from .._core.progress import Activity
 from .._core.sharding import Rank
 from .._core.source import Int64Array
+from .._core.view import Views
 from .._format import names, zarr
 from .._format.layout import Layout
 from .._format.manifest import describe
@@ -43,17 +44,17 @@ class GroupSave:
     _rank_plan: RankPlan
     _graph: Graph
 
-    def __init__(self, group: object, saver: object) -> None:
+    def __init__(self, group: object, saver: object, topic: str = "save") -> None:
         """Call on the caller's thread, so that ranks number saves alike. `saver` keys the plan cache."""
         communicator = communicator_of(group)
         self.rank = Rank(communicator.rank, communicator.size)
         self._planner, self._saver, self._cancelled = planner_of(communicator), saver, Latch()
         cancelled = self._cancelled
-        self._collective = communicator.collective("save", "a collective save", lambda: cancelled.is_set)
+        self._collective = communicator.collective(topic, "a collective save", lambda: cancelled.is_set)
         self._collective.declare_rounds("plan", "report")
         self._transaction: Transaction | None = None
         self._part: Part | None = None
-        self._fingerprints: Callable[[], Int64Array] | None = None
+        self.fingerprints: Callable[[], Int64Array] | None = None  # of this rank's replicas
         self._root, self._bytes_written = Root(), 0
         self._requested, self._answered = False, Latch()
         self._answer: dict[str, Any] | BaseException = CheckpointError("the save was abandoned")
@@ -97,12 +98,15 @@ class GroupSave:
             self._answered.set()
 
     def _decide(self, requests: list[Any]) -> dict[str, Any]:
-        assert self._transaction is not None
         with self._collective.as_group_error():
             self._plan, is_new = self._planner.plan(requests, self._collective.fetch)
         waiting = is_new and not all(request.get("started") for request in requests)
         notice = self._plan.to_json() if waiting else None
-        return {"plan": self._plan.id, "notice": notice, "token": self._transaction.share()}
+        return {"plan": self._plan.id, "notice": notice, "token": self._token()}
+
+    def _token(self) -> str:
+        assert self._transaction is not None
+        return self._transaction.share()
 
     def _await_plan(self) -> dict[str, Any]:
         self._answered.wait()
@@ -136,11 +140,12 @@ class GroupSave:
         self._rank_plan = rank_plan = self._find_rank_plan(captured, resources)
         # At every save: each rank writes a part of a replica, so replicas that differed would be mixed.
         if rank_plan.replicas.labels:
-            self._fingerprints = resources.fingerprint(rank_plan.replicas.selection.of(captured.views))
+            self.fingerprints = resources.fingerprint(rank_plan.replicas.selection.of(captured.views))
+        return self._share_of(rank_plan.selection.of(captured.views))
+
+    def _share_of(self, views: Views) -> Share:
         files = self._request.files if self._collective.is_leader else {}
-        return Share(
-            rank_plan.graph, rank_plan.selection.of(captured.views), rank_plan.options, files, rank_plan
-        )
+        return Share(self._rank_plan.graph, views, self._rank_plan.options, files, self._rank_plan)
 
     def _put_groups(self, paths: Iterable[str]) -> None:
         new = {f"{group}/{names.DOCUMENT}" for group in names.groups(paths)} | {names.DOCUMENT}
@@ -151,8 +156,7 @@ class GroupSave:
 
     def _digests(self) -> list[Any]:
         """Rows of (shared tensor, start, fingerprint)."""
-        read, self._fingerprints = self._fingerprints, None
-        found = [] if read is None else read().tolist()
+        found = [] if self.fingerprints is None else self.fingerprints().tolist()
         return [(*label, own) for label, own in zip(self._rank_plan.replicas.labels, found, strict=True)]
 
     def describe(self, layout: Layout) -> None:
@@ -168,11 +172,14 @@ class GroupSave:
             "joined": {name: data.decode() for name, data in self._request.joined_files.items()},
         }
 
-    def commit(self, written: Written) -> Totals:
+    def _finish_report(self, written: Written) -> dict[str, Any]:
         report = self._report | report_layout(self._rank_plan, written)
         if self._part is not None:
             self._part.finish()
-        tensors, nbytes = self._collective.exchange("report", report, self._publish)
+        return report
+
+    def commit(self, written: Written) -> Totals:
+        tensors, nbytes = self._collective.exchange("report", self._finish_report(written), self._publish)
         return Totals(tensors, nbytes, self._bytes_written)
 
     def _put_joined_files(self, reports: list[Any]) -> dict[str, bytes]:
@@ -182,15 +189,14 @@ class GroupSave:
         self._bytes_written += sum(map(len, files.values()))
         return files
 
-    def _publish(self, reports: list[Any]) -> tuple[int, int]:
+    def _prepare_root(self, reports: list[Any], files: dict[str, bytes]) -> tuple[int, int]:
+        """Return the checkpoint's tensors and bytes."""
         collective = self._collective
-        assert self._transaction is not None
         with collective.as_group_error():
-            whole = assemble(self._plan, reports, collective.fetch, self._rank_plan.options.compression)
+            whole = assemble(self._plan, reports, collective.fetch, self._request.layout.compression)
             compare_digests(self._plan, [report["digests"] for report in reports], collective.fetch)
         self._put_groups(whole.paths)
-        files = self._request.files | self._put_joined_files(reports)
-        self._root.prepare(whole, describe(whole.graph, whole.places), files)
+        self._root.prepare(whole, describe(whole.graph, whole.places), files, self._request.id)
         try:
             # The manifest was merged from many ranks, so check that it parses before committing it.
             read_root(self._root.document(""), self._request.store.path)
@@ -200,18 +206,26 @@ class GroupSave:
             ) from None
         if self.stopped():
             raise collective.error or CheckpointError("the save was interrupted")
-        collective.begin_commit()
-        self._bytes_written += self._root.commit(self._transaction)
         stored = (info for k, info in enumerate(whole.graph.tensors) if k not in whole.graph.aliases)
         return count_tensors(whole.graph), sum(info.nbytes for info in stored)
+
+    def _publish(self, reports: list[Any]) -> tuple[int, int]:
+        assert self._transaction is not None
+        totals = self._prepare_root(reports, self._request.files | self._put_joined_files(reports))
+        self._collective.begin_commit()
+        self._bytes_written += self._root.commit(self._transaction)
+        return totals
+
+    def _forget_plans(self, error: BaseException) -> None:
+        self._planner.forget()
 
     def end(self, error: BaseException | None, stop_writing: Callable[[], None]) -> BaseException | None:
         hurry = not isinstance(error, Exception | None)
         if error is not None:
-            self._planner.forget()
             error = self._collective.fail(error)
+            self._forget_plans(error)
             stop_writing()
-            if self._fingerprints is not None:
+            if self.fingerprints is not None:
                 with suppress(CheckpointError):
                     self._digests()  # the GPU may still be reading the tensors
             if self._part is not None:

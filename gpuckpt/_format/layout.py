@@ -23,6 +23,8 @@ PACK_CHUNK_BYTES = 1 << 18
 NAMED_BOX_BYTES = 16 << 20
 NOWHERE = -1
 PACKED, SPLIT = "packed", "split"
+# The bits of an audience. Twins on other nodes write a MIRRORED tensor too, and all ranks need a COMMON one.
+MIRRORED, COMMON = 1, 2
 
 
 class LayoutOptions(NamedTuple):
@@ -33,6 +35,8 @@ class LayoutOptions(NamedTuple):
     # For the first tensors, the layout that the ranks agreed on: a named array's grid, PACKED or SPLIT.
     assigned: tuple[Grid | str, ...] = ()
     deferrable: bytes = b""  # as in `Views`; such boxes get files of their own, after their device's others
+    # For a local tier on several nodes, each tensor's audience. No file holds tensors of two.
+    audiences: bytes = b""
 
 
 class Array(NamedTuple):
@@ -90,6 +94,7 @@ class Layout:
     files: list[File]
     cuts: Cuts  # of the boxes, numbered as in `Views.addresses`, into the layout's chunks
     tiled: list[Tiled]  # the boxes that are not in `cuts`
+    audiences: list[int]  # of the arrays
 
 
 def _chunk_bytes(cap: int, buffer_bytes: int) -> int:
@@ -187,9 +192,12 @@ class _Builder:
 
 def lay_out(specs: Sequence[Spec], options: LayoutOptions, buffer_bytes: int) -> Layout:
     builder = _Builder(specs, options, buffer_bytes)
-    packs: dict[tuple[str, int, bool, bool, bool], list[tuple[int, int, Spec, int]]] = {}
+    packs: dict[tuple[str, int, bool, bool, bool, int], list[tuple[int, int, Spec, int]]] = {}
     first_box, chosen = 0, {choice.tensor: choice for choice in options.chunks}
-    for tensor, spec in enumerate(specs):
+    audiences = []
+    for tensor, (spec, audience) in enumerate(
+        zip(specs, options.audiences or bytes(len(specs)), strict=True)
+    ):
         size = spec.info.nbytes
         is_alias = size and not spec.boxes
         grid: Grid | str | None = None
@@ -201,17 +209,23 @@ def lay_out(specs: Sequence[Spec], options: LayoutOptions, buffer_bytes: int) ->
             grid = named_grid(spec, options.max_shard_bytes, buffer_bytes)
         if isinstance(grid, Grid):
             builder.add_named(tensor, spec, first_box, grid)
+            audiences.append(audience)
         else:
             for k, box in enumerate(spec.boxes):
                 kind = spec.info.dtype, box.device, builder.is_deferrable(first_box + k)
-                pack = packs.setdefault((*kind, spec.frozen, grid == SPLIT), [])
+                pack = packs.setdefault((*kind, spec.frozen, grid == SPLIT, audience), [])
                 pack.append((tensor, first_box + k, spec, k))
         first_box += len(spec.boxes)
-    for (dtype, device, deferrable, *_), members in packs.items():
+    for (dtype, device, deferrable, *_, audience), members in packs.items():
         builder.add_pack(dtype, device, deferrable, members)
+        audiences.append(audience)
     columns: Int64Array = np.array(builder.ranges, np.int64).reshape(-1, 6).T
     box, offset, size_column, stripe, chunk_bytes, first_chunk = columns
     cuts = cut(offset, size_column, stripe, chunk_bytes)
     cuts = cuts._replace(which=box[cuts.which], chunk=cuts.chunk + first_chunk[cuts.which])
-    files = sorted(builder.files, key=lambda file: (file.device == HOST, file.device, file.deferrable))
-    return Layout(builder.places, builder.named, files, cuts, builder.tiled)
+    # Mirrored files come first, so that twins cut them into the same windows and write the same bytes.
+    files = sorted(
+        builder.files,
+        key=lambda f: (f.device == HOST, f.device, f.deferrable, ~audiences[f.array] & MIRRORED),
+    )
+    return Layout(builder.places, builder.named, files, cuts, builder.tiled, audiences)

@@ -37,6 +37,8 @@ from .lineage import Lineage
 from .policy import Metrics
 
 STEP_FILE = "manager.json"
+Anchor = tuple[int, str | None]
+"""A step, or -1, with its manifest's id. Another tool's step has none, nor has one that cannot be read."""
 _HEAD_BYTES = 1 << 13
 _MAX_STEP_FILE_BYTES = 1 << 26
 
@@ -172,6 +174,11 @@ class RunDirectory:
         if source is None:
             raise CheckpointNotFoundError(f"step {step} was removed while it was being read")
         return source
+
+    def anchor(self, step: int) -> Anchor:
+        with suppress(CheckpointNotFoundError, CorruptCheckpointError):
+            return step, self.source(step).manifest.id if step >= 0 else None
+        return step, None
 
     def info(self, step: int) -> StepInfo | None:
         """None if its root is damaged or gone."""

@@ -47,7 +47,7 @@ class Maintenance:
         self._previous = -1  # the newest step at the last look
         self._identical: dict[int, int] = {}  # the last steps with equal tensors, and their digest
         self._reported: dict[str, object] = {}
-        self._needs_sweep = True
+        self._needs_sweep, self._is_claimed = True, False
         self._existing: set[int] | None = None  # in a bucket, the steps that had files at the start
         # A manager that is dropped unclosed must not keep out the next one.
         finalize(self, self._run.unlock, at_exit=True)
@@ -55,6 +55,8 @@ class Maintenance:
     def claim(self, check: Callable[[], int]) -> None:
         """Take the lock and clear stale files, unless `check` raises. It returns the newest step."""
         with self._lock:
+            if self._is_claimed:
+                return
             self._directory.check_links()
             self._run.lock()
             with ExitStack() as on_failure:
@@ -66,6 +68,7 @@ class Maintenance:
                 if in_bucket(self._run.store):
                     self._existing = {step for step, _ in self._run.store.steps()}
                 on_failure.pop_all()
+            self._is_claimed = True
             self._needs_sweep = self._run.sweep(inventory, newest)
 
     def release(self) -> None:

@@ -1,8 +1,7 @@
-"""`CheckpointManager`: its public methods, and the decision whether a call of `save` saves."""
+"""`CheckpointManager` and its public methods."""
 
 import os
 import sys
-import time
 import warnings
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
@@ -20,12 +19,18 @@ from .._state.literals import literals_in_call
 from .._state.structure import follow_loaders
 from .._store import open_run
 from .._write.options import PathLike, SaveOptions, check_save_options
-from .._write.pending import PendingSave, take_failure
+from .._write.pending import PendingSave, outstanding, raise_earlier_failure, take_failure
 from .._write.request import BaseIfAny
+from .budget import Budget, parse_overhead
+from .costs import Costs
 from .directory import STEP_FILE, RunDirectory, step_file
+from .due import Due
 from .generators import GENERATORS_FILE, generators_file, restore_generators
 from .history import History, metrics_of
-from .policy import Evaluations, Metrics, Retention, Schedule, parse_metrics, parse_step
+from .lineage import Lineage
+from .local.folder import RECORD_FILE, resolve
+from .local.managed import ManagedTier
+from .policy import Metrics, Retention, parse_metrics, parse_schedules, parse_step
 from .ranks import ranks_of
 from .replacing import plan_replacement
 from .resume import resume
@@ -37,7 +42,7 @@ from .timeline import StepSave, Timeline
 class CheckpointManager:
     """Keeps a run's checkpoints in `directory`, as `step-<n>`. It only reads until its first save.
 
-    With no `every` or `every_seconds`, each call of `save` saves. With no `keep`, `keep_every` or
+    With no `every`, `every_seconds` or `overhead`, each call of `save` saves. With no `keep`, `keep_every` or
     `keep_best`, every step stays. These always stay: the newest step, the last from before a tensor went
     NaN or infinite, what an earlier job's `keep_every` or `keep_best` kept, and steps that this job does not
     descend from.
@@ -48,6 +53,11 @@ class CheckpointManager:
         directory: a path, or a bucket's URL.
         every: save at multiples of this step.
         every_seconds: save when the last save is this old; seconds, or a `timedelta`.
+        overhead: the share of training time that saves may cost, such as 0.01. The manager then saves as
+            often as that and the storage allow. With `local`, this governs the local saves.
+        local: a folder in memory or on the node's own disk, such as `"/dev/shm/run"`. It holds the newest
+            step, which `restore_latest` takes after the process has died.
+        local_every: save to `local` at multiples of this step. With neither this nor `overhead`, at each.
         keep: keep the last so many steps.
         keep_every: keep the multiples of this step.
         keep_best: keep the best by a metric, such as `("loss", "min", 2)`.
@@ -85,6 +95,9 @@ class CheckpointManager:
         *,
         every: int | None = None,
         every_seconds: float | timedelta | None = None,
+        overhead: float | None = None,
+        local: PathLike | None = None,
+        local_every: int | None = None,
         keep: int | None = None,
         keep_every: int | None = None,
         keep_best: tuple[str, str, int] | None = None,
@@ -93,14 +106,15 @@ class CheckpointManager:
         saver: Saver | None = None,
         **save_options: Any,
     ) -> None:
-        self._schedule = Schedule.parse(every, every_seconds)
+        share = parse_overhead(overhead)
+        schedule, self._local_schedule = parse_schedules(every, every_seconds, share, local, local_every)
         self._retention = Retention.parse(keep, keep_every, keep_best)
         signals = parse_signals(on_signal)
         # With none of these it may be a manager that only reads, and needs no buffers.
-        self._will_save = any((every, every_seconds, keep, keep_every, keep_best, signals))
+        self._will_save = any((every, every_seconds, share, keep, keep_every, keep_best, signals))
         if saver is not None and not isinstance(saver, Saver):
             raise TypeError(f"saver takes a gpuckpt.Saver, not {type(saver).__name__}")
-        _check_options(save_options, incremental)
+        _check_options(save_options, incremental, local is not None)
         self._options, self._incremental = save_options, incremental
         self._saver, self._owns_saver = saver or Saver(), saver is None
         storage_options = save_options.get("storage_options")
@@ -111,19 +125,25 @@ class CheckpointManager:
         self._ranks = ranks_of(save_options.get("group"))
         self._timeline = Timeline(self._directory, self._retention, self._ranks)
         self._staleness = Staleness()
-        self._evaluations = Evaluations(self._retention.best) if self._retention.best else None
+        self._costs = Costs(Budget(share, self._ranks) if share else None, has_local=local is not None)
+        self._local = None
+        if local is not None:
+            folder, group = resolve(local, run.store.path), save_options.get("group")
+            self._local = ManagedTier(
+                folder, group, self._directory, self._timeline, self._saver, self._costs
+            )
         self._metadata: dict[Any, Any] = {}  # of the step last saved or restored
         self._highest_seen: int | None = None  # a step above this is new, with no need to list
-        self._last_save = time.monotonic()
         self._writer: Owner | None = None
-        self._closed = self._preempted = self._prepared = False
+        self._closed = self._preempted = self._prepared = self._has_claimed = False
         self._listener = Listener(signals)
+        self._due = Due(schedule, self._retention.best, self._listener, self._ranks)
 
     def __repr__(self) -> str:
         return f"<CheckpointManager of {self._directory.run.store.path!r}>"
 
     def steps(self) -> list[int]:
-        """List the committed steps, as the directory has them now.
+        """List the committed steps, as the run directory has them now. Local steps are not among them.
 
         Returns:
             The steps, ascending. A save that is still running is not among them.
@@ -188,6 +208,24 @@ class CheckpointManager:
         """Whether a signal has come, and the save that it asked for is durable."""
         return self._preempted
 
+    @property
+    def stats(self) -> dict[str, float]:
+        """What checkpoints have cost this job, and how much of it a crash would lose.
+
+        It is a flat dict of numbers, for `wandb.log` or TensorBoard's `add_scalar`. Each key starts with
+        `checkpoint/`. Reading it touches neither the storage nor the other ranks.
+
+        | Key | Value |
+        |---|---|
+        | `lost_seconds` | the training time that saves have taken, in the calls and beside them |
+        | `overhead` | that, as a share of the time since the first call of `save` |
+        | `recoverable_step` | the newest step in either place, or -1 |
+        | `recoverable_age_seconds` | the time since training was at that step, or since it resumed |
+        | `durable_step`, `durable_age_seconds` | the same, for the run directory alone |
+        | `saves`, `local_saves` | how many have committed in each place |
+        """
+        return self._costs.stats()
+
     def save(
         self,
         step: SupportsIndex,
@@ -210,7 +248,7 @@ class CheckpointManager:
             force: save whatever the schedule says.
 
         Returns:
-            The save that was started, or None if none is due.
+            The save to the run directory that was started. None if none is due, or only a local one.
 
         Raises:
             CheckpointExistsError: the run is already past this step, or has another writer; or, without
@@ -230,21 +268,36 @@ class CheckpointManager:
         """
         self._check_open()
         number = parse_step(step)
+        self._costs.enter()
+        try:
+            return self._save_if_due(number, state, metrics, metadata, force)
+        finally:
+            self._costs.leave()
+
+    def _save_if_due(
+        self, number: int, state: object, metrics: object, metadata: object, force: bool
+    ) -> PendingSave | None:
         new = (self._highest_seen is not None and number > self._highest_seen) or self._is_new(number)
-        signalled, scheduled, scored = self._reasons_to_save(number, new, metrics, metadata)
+        signalled, scheduled, scored = self._due.reasons(number, new, metrics, metadata)
         asked = force or scored
         if not new and (asked or signalled):
             self._wait_for_work()
             new = self._is_new(number)  # it is new again if its save has failed
         if new and not (asked or signalled or scheduled):
-            self._prepare(state)
-            return None
+            if not self._is_extra_save_due(number):
+                self._prepare(state)
+                return None
+            if self._local and not self._local.run_is_behind:
+                self._save_locally(number, state, metadata)
+                return None
         if new or asked:
             options = self._options_for(metadata, replacing=not new)
             numbers = self._gather_metrics(metrics, metadata, signalled)
-            self._become_writer(number)
+            local = self._open_local(number) if new and not signalled else None
+            if local is None:
+                self._become_writer(number)
             if new:
-                return self._save(number, state, numbers, options, signalled)
+                return self._save(number, state, numbers, options, signalled, local=local)
             best = self._retention.best
             if plan := plan_replacement(self._directory, self._ranks, number, state, numbers, best, force):
                 options |= plan.options
@@ -256,20 +309,44 @@ class CheckpointManager:
             self._prepare(state)
         return None
 
-    def _reasons_to_save(self, step: int, new: bool, metrics: object, metadata: object) -> tuple[bool, ...]:
-        """Whether a signal, the schedule, and a score each ask for a save. All ranks agree."""
-        seconds, evaluations = self._schedule.seconds, self._evaluations
-        signalled, periodic = self._listener.heard, self._schedule.includes(step)
-        late = seconds is not None and time.monotonic() - self._last_save >= seconds
-        is_new_score, is_evaluation = (
-            evaluations.observe(step, metrics, metadata) if evaluations else (False, False)
-        )
-        scored = is_evaluation if new else is_new_score
-        if self._listener.signals or seconds is not None:
-            signalled, late, scored = self._ranks.any_of(signalled, late, scored)
-        elif evaluations:
-            scored = not (new and periodic) and any(self._ranks.any_of(scored))
-        return signalled, late or periodic, scored
+    def _is_extra_save_due(self, step: int) -> bool:
+        """Whether `local_every` or the budget asks for a save. With a local tier, it is a local one."""
+        budget, local, schedule = self._costs.budget, self._local, self._due.schedule
+        if local and step <= self._timeline.local:
+            return False
+        if self._local_schedule.includes(step):
+            return True
+        if budget is None:
+            return False
+        steps_left = min(schedule.steps_left(step), self._local_schedule.steps_left(step))
+        return budget.is_due(self._would_wait, steps_left, self._due.seconds_left)
+
+    def _would_wait(self) -> bool:
+        if self._local:
+            return self._local.would_wait()
+        return not all(pending.done() for pending in outstanding(self._saver._resources()))
+
+    def _open_local(self, step: int) -> ManagedTier | None:
+        """The local tier, if this step can go there."""
+        if self._local is None or step <= self._timeline.local:
+            return None
+        self._check_process()
+        if not self._local.open(step):
+            return None
+        self._writer = self._writer or Owner()
+        return self._local
+
+    def _save_locally(self, step: int, state: object, metadata: object) -> None:
+        options = self._options_for(metadata, replacing=False)
+        if local := self._open_local(step):
+            self._add_step_file(options, {}, self._timeline.lineage_at(step))
+            local.save(step, state, options, None)
+            self._highest_seen = max(step, self._highest_seen or 0)
+            raise_earlier_failure(list(self._timeline.saves()), None)
+
+    def _add_step_file(self, options: dict[str, Any], metrics: Metrics, lineage: Lineage) -> None:
+        if self._ranks.is_leader:
+            options["files"] = {**(options.get("files") or {}), **step_file(metrics, lineage)}
 
     def _prepare(self, state: object) -> None:
         """Make the buffers at the first call that is not due, when the optimizer has made its state."""
@@ -293,17 +370,12 @@ class CheckpointManager:
 
         new, newest, age = self._ranks.broadcast(look_up)
         self._highest_seen = max(newest, self._highest_seen or 0)
-        self._backdate_last_save(age)
+        self._due.saved(age)
         return new
 
     def _age(self, step: int) -> float | None:
-        wanted = step >= 0 and self._schedule.seconds is not None and self._ranks.is_leader
+        wanted = step >= 0 and self._due.schedule.seconds is not None and self._ranks.is_leader
         return self._directory.age(step) if wanted else None
-
-    def _backdate_last_save(self, age: float | None) -> None:
-        """Count from the newest step's age, or a job that is shorter than `every_seconds` never saves."""
-        if age is not None:
-            self._last_save = time.monotonic() - age
 
     def _options_for(self, metadata: object, *, replacing: bool) -> dict[str, Any]:
         options = dict(self._options)
@@ -344,45 +416,59 @@ class CheckpointManager:
         signalled: bool,
         *,
         keep_old: bool = False,
+        local: ManagedTier | None = None,
     ) -> PendingSave:
         timeline = self._timeline
         base = timeline.newest if self._incremental and timeline.newest >= 0 else None
         if base is not None:
             options["base"] = BaseIfAny(self.path(base))
         evidence = self._staleness.look(step, state)
-        step_save = StepSave(timeline, step, base, self._staleness, evidence)
-        if self._ranks.is_leader:
-            options["files"] = {**(options.get("files") or {}), **step_file(metrics, step_save.lineage)}
-        called = time.monotonic()
+        tidy = self._local.tidy if self._local else None
+        step_save = StepSave(timeline, step, base, self._staleness, evidence, self._costs, tidy)
+        self._add_step_file(options, metrics, step_save.lineage)
         self._highest_seen = max(step, self._highest_seen or 0)
         try:
-            timeline.make_way(step_save, keep_old=keep_old)
-            pending = self._saver._start(
-                self.path(step),
-                state,
-                cast(SaveOptions, options),
-                block=signalled,
-                observer=step_save,
-                joined_files=partial(generators_file, self._ranks),
-            )
+            if local:
+                pending = local.save(step, state, options, step_save)
+                assert pending is not None
+            else:
+                timeline.make_way(step_save, keep_old=keep_old)
+                pending = self._saver._start(
+                    self.path(step),
+                    state,
+                    cast(SaveOptions, options),
+                    block=signalled,
+                    observer=step_save,
+                    id=step_save.id,
+                    joined_files=partial(generators_file, self._ranks),
+                )
+            if self._local:
+                raise_earlier_failure(list(timeline.saves()), pending)
         finally:
             if step_save in timeline.saves().values() or step_save.durable:  # it has gone ahead
-                self._last_save, self._metadata = called, dict(options.get("metadata") or {})
+                self._due.saved(step_save.work.age)
+                self._metadata = dict(options.get("metadata") or {})
+                if self._local:
+                    self._local.run_is_behind = False
             else:
                 shielded(step_save.finish)
+                step_save.work.end()
             if signalled and step_save.durable:
                 self._mark_preempted()
         if step_save.warning:
-            warnings.warn(step_save.warning, stacklevel=3)
+            warnings.warn(step_save.warning, stacklevel=4)
         return pending
 
-    def _become_writer(self, step: int) -> None:
-        if self._writer is None:
-            self._timeline.claim(step)
-            self._writer = Owner()
-        elif not self._writer.is_here:
+    def _check_process(self) -> None:
+        if self._writer is not None and not self._writer.is_here:
             where = printable(self._directory.run.store.path)
             raise CheckpointError(f"the manager that writes to {where} belongs to the parent process")
+
+    def _become_writer(self, step: int) -> None:
+        self._check_process()
+        if not self._has_claimed:
+            self._timeline.claim(step)
+            self._writer, self._has_claimed = self._writer or Owner(), True
 
     def _mark_preempted(self) -> None:
         self._preempted, self._listener.heard = True, False
@@ -395,7 +481,7 @@ class CheckpointManager:
         rng: bool | None = None,
         **restore_options: Any,
     ) -> RestoreStatus | None:
-        """Restore the newest sound step. A damaged one is passed over with a warning.
+        """Restore the newest sound step, from either place. A damaged one is passed over with a warning.
 
         The steps above the restored one go to `abandoned/` once a new one is durable. A run that DCP, Orbax
         or Accelerate began resumes from that tool's newest finished step, and its steps are never deleted.
@@ -408,7 +494,8 @@ class CheckpointManager:
             **restore_options: those of `gpuckpt.restore`.
 
         Returns:
-            The restore's status, or None if nothing in the directory looks like a checkpoint.
+            The restore's status, whose `local` tells where the step was. None if nothing in the directory
+            looks like a checkpoint.
 
         Raises:
             CorruptCheckpointError: there are steps, and none is sound.
@@ -439,34 +526,39 @@ class CheckpointManager:
         self._wait_for_work()
         follow_loaders(state)
         ranks = ranks_of(options.get("group"))
-        resumed = resume(self._directory, ranks, state, wanted, options)
+        resumed = resume(
+            self._directory, ranks, state, wanted, options, self._local.find() if self._local else None
+        )
         status = resumed.status
-        if status and status.step is not None:
+        at = self._highest_seen = -1 if status is None or status.step is None else status.step
+        directory = self._local.folder.directory if self._local and resumed.local else self._directory
+        if status is not None:
             # With the same draws, a run would meet the same NaN again.
             as_before = not (options.get("prefix") or status.unexpected or self._timeline.diverged)
             if as_before if rng is None else rng:
-                resumed.warnings.extend(restore_generators(self._directory, ranks, status.step))
-        self._highest_seen = -1 if status is None or status.step is None else status.step
-        self._timeline.move_to(self._highest_seen, resumed.later)
-        self._backdate_last_save(self._age(self._highest_seen))
+                resumed.warnings.extend(restore_generators(directory, ranks, at))
+        self._timeline.move_to(resumed.durable, resumed.later)
+        self._due.saved(self._age(resumed.durable))
         self._staleness = Staleness()
         self._timeline.forget_divergence()
         if status is not None:
             self._metadata = dict(status.metadata)
-            if self._evaluations:
-                scored = self._ranks.broadcast(partial(self._is_ranked, self._highest_seen))
-                self._evaluations.start_at(self._highest_seen, scored=scored)
+            if evaluations := self._due.evaluations:
+                evaluations.start_at(
+                    at, scored=self._ranks.broadcast(partial(self._is_ranked, directory, at))
+                )
             watch_for_unread(status, state, literals)
             if self._will_save and self._writer is None:
-                self._saver._resources().warm_up_like(
-                    partial(self._directory.graph, self._highest_seen), self._ranks.size
-                )
+                self._saver._resources().warm_up_like(partial(directory.graph, at), self._ranks.size)
+        self._costs.restored(at, resumed.durable)
+        if self._local and not self._closed and self._local.go_on_from(resumed):
+            self._writer = self._writer or Owner()
         for text in resumed.warnings:
             warnings.warn(text, stacklevel=2)
         return status
 
-    def _is_ranked(self, step: int) -> bool:
-        info, best = self._directory.info(step), self._retention.best
+    def _is_ranked(self, directory: RunDirectory, step: int) -> bool:
+        info, best = directory.info(step), self._retention.best
         return bool(info and best and best.rank({step: info.metrics}))
 
     def _wait_for_work(self) -> None:
@@ -486,7 +578,7 @@ class CheckpointManager:
             pending.fence()
 
     def wait(self) -> None:
-        """Wait for every save and deletion so far.
+        """Wait for every save and deletion so far. The run directory then has each step that was due there.
 
         Raises:
             CheckpointError: a save failed, and no other call has raised that yet.
@@ -501,7 +593,8 @@ class CheckpointManager:
                 assert manager.latest_step == 5
             ```
         """
-        self._wait_for_work()
+        with self._costs.waiting():
+            self._wait_for_work()
         self._raise_failure()
 
     def close(self) -> None:
@@ -525,13 +618,16 @@ class CheckpointManager:
         def finish() -> None:
             self._timeline.wait()
             self._timeline.release()
+            if self._local:
+                self._local.close()
             if self._owns_saver:
                 self._saver._free()
 
         self._closed = True
         try:
             if self._writer is None or self._writer.is_here:
-                shielded(finish)
+                with self._costs.waiting():
+                    shielded(finish)
         finally:
             # Last, so that a second signal does not cut the last save short.
             self._listener.close()
@@ -544,7 +640,7 @@ class CheckpointManager:
         self.close()
 
 
-def _check_options(options: dict[str, Any], incremental: object) -> None:
+def _check_options(options: dict[str, Any], incremental: object, has_local: bool) -> None:
     """Check them now, since the first save may be hours away."""
     own = [name for name in signature(CheckpointManager).parameters if name != "save_options"]
     known = [*own, *(name for name in SaveOptions.__annotations__ if name != "overwrite")]
@@ -560,6 +656,8 @@ def _check_options(options: dict[str, Any], incremental: object) -> None:
         raise ValueError("incremental=True chooses each save's base, so it takes no base=")
     if STEP_FILE in map(str.casefold, checked.files):
         raise ValueError(f"files: {STEP_FILE!r} is where the manager keeps a step's metrics and rules")
+    if has_local and RECORD_FILE in map(str.casefold, checked.files):
+        raise ValueError(f"files: {RECORD_FILE!r} is where a local step names its run")
     if GENERATORS_FILE in map(str.casefold, checked.files):
         raise ValueError(f"files: {GENERATORS_FILE!r} is where the manager keeps the random generators")
     if not isinstance(metadata := options.get("metadata"), Mapping | None):

@@ -58,9 +58,9 @@ class Schedule:
     seconds: float | None
 
     @classmethod
-    def parse(cls, every: object, seconds: object) -> Self:
+    def parse(cls, every: object, seconds: object, *, default: int | None = 1) -> Self:
         if seconds is None:
-            return cls(_count("every", every) or 1, None)
+            return cls(_count("every", every) or default, None)
         if isinstance(seconds, timedelta):
             seconds = seconds.total_seconds()
         if isinstance(seconds, bool) or not isinstance(seconds, Real):
@@ -71,6 +71,28 @@ class Schedule:
 
     def includes(self, step: int) -> bool:
         return self.every is not None and step % self.every == 0
+
+    def steps_left(self, step: int) -> float:
+        return math.inf if self.every is None else -step % self.every
+
+
+def parse_local_schedule(overhead: float | None, local: object, local_every: object) -> Schedule:
+    if local is None and local_every is not None:
+        raise ValueError("local_every needs local=, the folder to save to, such as '/dev/shm/run'")
+    return Schedule(_count("local_every", local_every) or (None if local is None or overhead else 1), None)
+
+
+def parse_schedules(
+    every: object, seconds: object, overhead: float | None, local: object, local_every: object
+) -> tuple[Schedule, Schedule]:
+    """Those of the run directory, and of the local tier."""
+    if local is not None and (overhead or local_every is not None) and every is None and seconds is None:
+        raise ValueError(
+            "with local=, say how often the run directory is saved too, by every= or every_seconds="
+        )
+    return Schedule.parse(every, seconds, default=None if overhead else 1), parse_local_schedule(
+        overhead, local, local_every
+    )
 
 
 class Best(NamedTuple):

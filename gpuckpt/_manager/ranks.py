@@ -31,7 +31,9 @@ class Ranks(Protocol):
         Calls in the background need a topic apart from the caller's.
         """
 
-    def reduce(self, compute: Callable[[], Part], combine: Callable[[list[Part]], Result]) -> Result:
+    def reduce(
+        self, compute: Callable[[], Part], combine: Callable[[list[Part]], Result], topic: str = "manager"
+    ) -> Result:
         """As `broadcast`, but every rank calls `compute`, and the leader combines the results."""
 
 
@@ -45,7 +47,9 @@ class _SingleProcess:
     def broadcast(self, decide: Callable[[], Result], topic: str = "") -> Result:
         return decide()
 
-    def reduce(self, compute: Callable[[], Part], combine: Callable[[list[Part]], Result]) -> Result:
+    def reduce(
+        self, compute: Callable[[], Part], combine: Callable[[list[Part]], Result], topic: str = ""
+    ) -> Result:
         return combine([compute()])
 
 
@@ -66,8 +70,10 @@ class _ProcessGroup:
     def broadcast(self, decide: Callable[[], Result], topic: str = "manager") -> Result:
         return cast(Result, self._group.reduce(topic, decide if self.is_leader else int, itemgetter(0)))
 
-    def reduce(self, compute: Callable[[], Part], combine: Callable[[list[Part]], Result]) -> Result:
-        return cast(Result, self._group.reduce("manager", compute, combine))
+    def reduce(
+        self, compute: Callable[[], Part], combine: Callable[[list[Part]], Result], topic: str = "manager"
+    ) -> Result:
+        return cast(Result, self._group.reduce(topic, compute, combine))
 
 
 def ranks_of(group: object) -> Ranks:

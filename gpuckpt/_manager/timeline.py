@@ -11,8 +11,9 @@ from typing import Any
 from .._core.errors import CheckpointError, CheckpointExistsError, NaNError, StorageError, printable
 from .._core.process import Latch, shielded
 from .._interop.sources import recently_used
-from .._write.pending import PendingSave, SaveReport, observed, take_failure
-from .directory import RunDirectory
+from .._write.pending import Observer, PendingSave, SaveReport, observed, take_failure
+from .costs import Costs
+from .directory import Anchor, RunDirectory
 from .history import lineage_after
 from .lineage import Lineage
 from .maintenance import Maintenance, tolerated
@@ -34,17 +35,19 @@ class Timeline:
         self._lineage: Lineage | None = None  # found at the first save, and again after each restore
         self.current = -1  # the step that was last restored, or durably saved
         self.newest = -1  # the newest durable step, apart from those that were rolled back
+        self.local = -1  # the step that was last restored from a local tier, or saved to it
+        self._anchor: Anchor | None = None  # of `newest`
         self._rolled_back: frozenset[int] = frozenset()  # steps above a restored one, not yet set aside
-        self.diverged: StepSave | None = None  # the first to meet a NaN since the last restore
+        self.diverged: Observer | None = None  # the first to meet a NaN since the last restore
         self._prunings: dict[Latch, None] = {}  # the oldest first
         self._name = ""  # keeps its background collectives apart from those of other managers
 
-    def saves(self) -> dict[PendingSave, "StepSave"]:
+    def saves(self) -> dict[PendingSave, Observer]:
         """This manager's saves that are running, or whose failure has not been raised yet."""
-        return {p: seen for p, seen in observed() if isinstance(seen, StepSave) and seen.timeline is self}
+        return {p: seen for p, seen in observed() if getattr(seen, "timeline", None) is self}
 
     def _running(self) -> list["StepSave"]:
-        return [step_save for step_save in self.saves().values() if not step_save.over]
+        return [own for own in self.saves().values() if isinstance(own, StepSave) and not own.over]
 
     def wait_for_saves(self) -> None:
         for pending in self.saves():
@@ -65,7 +68,26 @@ class Timeline:
 
     def move_to(self, step: int, later: frozenset[int]) -> None:
         self.current, self.newest, self._rolled_back = step, step, later
-        self._lineage = None
+        self._lineage, self._anchor, self.local = None, None, -1
+
+    def is_rolled_back(self, step: int) -> bool:
+        return step in self._rolled_back
+
+    def anchor(self) -> Anchor:
+        """The newest durable step. Only rank 0 knows its id."""
+        if self._anchor is None:
+            self._anchor = self._directory.anchor(self.newest if self._ranks.is_leader else -1)
+        return self._anchor
+
+    def anchors(self) -> list[Anchor]:
+        """Each step that may be the newest after a crash."""
+        running: list[Anchor] = [(own.step, own.id) for own in self._running()]  # first, as one may end
+        return [self.anchor(), *running]
+
+    def topic(self, what: str) -> str:
+        """For collectives in the background. The first call is itself a collective."""
+        self._name = self._name or self._ranks.broadcast(lambda: uuid.uuid4().hex)
+        return f"{what} {self._name}"
 
     def lineage_at(self, step: int) -> Lineage:
         """What a save of this step records."""
@@ -88,19 +110,24 @@ class Timeline:
         With `saving`, the step just saved or restored is an error too if another job has gone beyond it.
         """
         running = [step_save.step for step_save in self._running()]  # first, since one may end meanwhile
+        if step < self.local:
+            raise self._too_late(step, self.local, is_own=True)
         if step == max([self.current, *running]) and not (saving and self.newest > step):
             return False
         if step <= (latest := max([self.newest, *running])):
-            advice = (
-                "Call restore_latest first and go on from its step, or use another directory"
-                if latest > max([self.current, *running])
-                else "Steps must rise; to go back on purpose, call restore_latest(state, step=...)"
-            )
-            raise CheckpointExistsError(
-                f"cannot save step {step}: {printable(self._directory.run.store.path)} is already at step "
-                f"{latest}. {advice}"
-            )
+            raise self._too_late(step, latest, is_own=latest <= max([self.current, *running]))
         return True
+
+    def _too_late(self, step: int, latest: int, *, is_own: bool) -> CheckpointExistsError:
+        advice = (
+            "Steps must rise; to go back on purpose, call restore_latest(state, step=...)"
+            if is_own
+            else "Call restore_latest first and go on from its step, or use another directory"
+        )
+        where = printable(self._directory.run.store.path)
+        return CheckpointExistsError(
+            f"cannot save step {step}: {where} is already at step {latest}. {advice}"
+        )
 
     def claim(self, step: int) -> None:
         """Become the run's writer, if `step` is still new once nobody else can write."""
@@ -114,7 +141,19 @@ class Timeline:
             shielded(partial(self._maintenance.claim, check))
             return self.newest, uuid.uuid4().hex
 
-        self.newest, self._name = self._ranks.broadcast(claim)
+        newest, name = self._ranks.broadcast(claim)
+        if not self._name:  # otherwise saves are running, and know better
+            self.newest, self._name = newest, name
+
+    def claim_in_background(self, step: int) -> None:
+        """As `claim`, for rank 0 alone, once later steps may be on their way."""
+
+        def check() -> int:
+            if (newest := max(set(self._directory.steps()) - self._rolled_back, default=-1)) > step:
+                raise self._too_late(step, newest, is_own=False)
+            return newest
+
+        self._maintenance.claim(check)
 
     def release(self) -> None:
         self._maintenance.release()
@@ -159,13 +198,13 @@ class Timeline:
 
         self._maintenance.history.forget(step)
         recently_used.append(self._directory.run.path(step))
-        self.newest = step
+        self.newest, self._anchor = step, (step, step_save.id)
         self._rolled_back -= {step}
-        fault = self._ranks.broadcast(finalize, f"finalize {self._name}")
+        fault = self._ranks.broadcast(finalize, self.topic("finalize"))
         self.current, self._rolled_back = step, frozenset()
         return fault
 
-    def prune(self, lineage: Lineage, *, together: bool) -> None:
+    def prune(self, lineage: Lineage, then: Callable[[], None], *, together: bool) -> None:
         """Delete old steps in the background. `together` lets the other ranks wait for that too."""
         newest, done = self.current, Latch()
 
@@ -176,10 +215,11 @@ class Timeline:
             try:
                 with tolerated(f"delete the old steps in {self._directory.run.store.path}"):
                     if together:
-                        self._ranks.broadcast(prune, f"prune {self._name}")
+                        self._ranks.broadcast(prune, self.topic("prune"))
                     elif self._ranks.is_leader and not self._rolled_back:
                         prune()
             finally:
+                then()
                 del self._prunings[done]
                 done.set()
 
@@ -194,10 +234,18 @@ class StepSave:
     """One save of a step. The `Saver` calls `walked` and `ended`, as on any observer."""
 
     def __init__(
-        self, timeline: Timeline, step: int, base: int | None, staleness: Staleness, evidence: Evidence
+        self,
+        timeline: Timeline,
+        step: int,
+        base: int | None,
+        staleness: Staleness,
+        evidence: Evidence,
+        costs: Costs,
+        tidy: Callable[[], None] | None,
     ) -> None:
         self.timeline, self.step, self.base, self.lineage = timeline, step, base, timeline.lineage_at(step)
         self.staleness, self.evidence = staleness, evidence
+        self.id, self.work, self._costs, self._tidy = uuid.uuid4().hex, costs.begin(local=False), costs, tidy
         self.warning: str | None = None
         self.over = self.durable = False
         self._lock = threading.Lock()
@@ -225,13 +273,16 @@ class StepSave:
             try:
                 fault = self.timeline.finalize(self)
                 self.durable = True
-                _log_saved(self.step, report)
+                self._costs.saved(self.step, self.work, report, local=False)
             except Exception as failure:
                 error = failure
         self.finish()
+        if self._tidy:
+            self._tidy()
         if fault:  # such a step supersedes no other, so nothing is deleted
             error = CheckpointError(f"step {self.step} is saved, but {fault}")
             _log.error("%s", error)
+            self.work.end()
             return error
         if isinstance(error, NaNError):
             self.timeline.diverged = self.timeline.diverged or self
@@ -241,22 +292,7 @@ class StepSave:
             )
         # After a failure too, or the base that was kept for this save would stay until the next.
         if self.durable or self.base not in (None, self.timeline.current):
-            self.timeline.prune(self.lineage, together=self.durable)
+            self.timeline.prune(self.lineage, self.work.end, together=self.durable)
+        else:
+            self.work.end()
         return error
-
-
-def _log_saved(step: int, report: SaveReport) -> None:
-    stall = report.stall_seconds or report.total_seconds  # the caller is still waiting
-    rate = report.nbytes / max(report.total_seconds, 1e-9)
-    _log.info(
-        "saved step %d to %s: %s bytes (%s written), stall %.1f ms, %.1f MB/s",
-        *(step, printable(report.path), f"{report.nbytes:,}", f"{report.bytes_written:,}"),
-        *(1e3 * stall, rate / 1e6),
-        extra={
-            "step": step,
-            "nbytes": report.nbytes,
-            "bytes_written": report.bytes_written,
-            "stall_seconds": stall,
-            "bytes_per_second": rate,
-        },
-    )

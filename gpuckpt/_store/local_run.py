@@ -12,7 +12,7 @@ from . import calls, files, leases, locks, mounts, names, ownership
 from . import cleanup as stale
 from .contract import ROOT, STEP, Inventory, Store
 from .local import LocalStore
-from .run import abandoned_name, step_name
+from .run import MOST_TAG_BYTES, TAG, abandoned_name, step_name
 
 RUN_LOCK = ".gpuckpt-run.lock"
 
@@ -30,6 +30,16 @@ class LocalRun:
 
     def path(self, step: int) -> str:
         return os.path.join(self._path, step_name(step))
+
+    def read_tag(self) -> bytes | None:
+        with files.storage_errors("cannot read the run", self._path):
+            return files.read_start(os.path.join(self._path, TAG), MOST_TAG_BYTES)
+
+    def write_tag(self, tag: bytes) -> None:
+        with files.storage_errors("cannot write to the run", self._path):
+            files.make_folders(self._path, [])
+            files.write_file(os.path.join(self._path, TAG), tag)
+            files.sync_folder(self._path)
 
     def lock(self) -> None:
         with files.storage_errors("cannot write to the run", self._path):

@@ -31,6 +31,10 @@ class Mount(NamedTuple):
         return self.kind in _LOCAL
 
     @property
+    def is_memory(self) -> bool:
+        return self.kind in ("tmpfs", "ramfs")
+
+    @property
     def is_nfs(self) -> bool:
         return self.kind in ("nfs", "nfs4")
 

@@ -6,6 +6,7 @@ from typing import Protocol
 from .contract import Inventory, Store
 
 ABANDONED = "abandoned"
+TAG, MOST_TAG_BYTES = "_local-tier", 256
 TRAINER_STEP = re.compile(r"checkpoint-(0|[1-9][0-9]*)")  # as Transformers names a step
 ACCELERATE_STATE = "gpuckpt"  # the checkpoint inside a folder of `save_state`
 ACCELERATE_STOCK = "random_states_0.pkl"  # in one that Accelerate itself has written since
@@ -32,6 +33,11 @@ class Run(Protocol):
 
     def path(self, step: int) -> str:
         """What a save or a restore of this step is given, with the run's storage options."""
+
+    def read_tag(self) -> bytes | None:
+        """The small file TAG, by which a run knows the steps of its local tier. None if it has none."""
+
+    def write_tag(self, tag: bytes) -> None: ...
 
     def lock(self) -> None:
         """Become the one writer, or raise `CheckpointExistsError`. Where there are no locks, do nothing."""

@@ -91,12 +91,14 @@ class Root:
     def __init__(self) -> None:
         self._created = datetime.now(UTC)
 
-    def prepare(self, whole: Whole, described: dict[str, bytes], files: dict[str, bytes]) -> None:
+    def prepare(
+        self, whole: Whole, described: dict[str, bytes], files: dict[str, bytes], id: str | None
+    ) -> None:
         found = {name: getattr(sys.modules.get(name), "__version__", None) for name in FRAMEWORKS}
         libraries = {name: str(version) for name, version in found.items() if version is not None}
         self._described, self._size = described, 0
         self._manifest = Manifest(
-            id=uuid.uuid4().hex,
+            id=id or uuid.uuid4().hex,
             created=self._created.isoformat(),
             writer={"gpuckpt": VERSION, "python": platform.python_version(), **libraries},
             folder="",
@@ -151,7 +153,7 @@ class Single:
         whole = Whole(
             self._graph, written.layout.places, written.paths, [own for _, own in placed], written.non_finite
         )
-        self._root.prepare(whole, self._described, self._request.files)
+        self._root.prepare(whole, self._described, self._request.files, self._request.id)
         return Totals(count_tensors(self._graph), self._nbytes, self._root.commit(self._transaction))
 
     def watch(self, activity: Callable[[], Activity]) -> None:

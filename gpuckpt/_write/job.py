@@ -20,9 +20,10 @@ from .._state.walk import Capture
 from .._store import restrict
 from .coordinator import Coordinator, Written
 from .pending import PendingSave, watch
+from .plan import Plan
 from .request import Request
 from .resources import Resources
-from .writer import Writer
+from .writer import Workers, Writer
 
 # CUDA's handle for "this thread's stream", which means nothing on another thread.
 _PER_THREAD_STREAM = 2
@@ -117,7 +118,7 @@ class SaveJob:
     def _own_activity(self) -> Activity:
         writer, mark = self._writer, (self._state, self._coordinator.waits)
         if writer is None or self._state is State.COMMITTING:
-            return Activity(mark, f"its storage, at {printable(self._request.store.path)}")
+            return Activity(mark, f"its storage, at {printable(self._pending._path)}")
         activity = writer.activity()
         return activity._replace(mark=(mark, activity.mark))
 
@@ -126,28 +127,42 @@ class SaveJob:
         self._state = State.SNAPSHOTTING
         captured, self._captured = self._captured, None
         assert captured is not None
-        request, resources, coordinator = self._request, self._resources, self._coordinator
-        with resources.snapshotting():
-            self._earlier = watch(self._pending, resources)
-            # Each save that waits for its turn holds a thread and a descriptor.
-            for earlier in self._earlier[:-_MOST_WAITING]:
-                earlier.wait()
-            progress = self._bar.enter_context(reporter(request.progress, f"saving {request.store.path}"))
-            self._output = coordinator.begin(request)
-            restrict(self._output, private_files(captured.graph))
-            self._share = share = coordinator.share(captured, resources)
-            # The share lasts until the commit, and must not keep the tensors alive for so long.
-            views, share.views = share.views, Views(share.views.specs)
-            plan = resources.plan(views, share.layout, request.block)
-            self._meter = Meter(progress, plan.nbytes)
-            workers = resources.workers(plan, request)
-            self._writer = writer = Writer(
-                plan, share, request, self._output, workers, self._meter, coordinator.stopped
-            )
-            if self._fill is not None:
-                self._fill(writer)
-            else:
-                self._pending._fences = resources.snapshot(writer, views, request, workers.buffers)
+        with self._resources.snapshotting():
+            self._queue_up(self._resources)
+            views = self._begin(captured)
+            self._copy(self._resources.plan(views, self._share.layout, self._request.block), views)
+
+    def _queue_up(self, owner: object) -> None:
+        self._earlier = watch(self._pending, owner)
+        # Each save that waits for its turn holds a thread and a descriptor.
+        for earlier in self._earlier[:-_MOST_WAITING]:
+            earlier.wait()
+
+    def _begin(self, captured: Capture) -> Views:
+        """Return what this process is to write."""
+        request = self._request
+        self._progress = self._bar.enter_context(reporter(request.progress, f"saving {request.store.path}"))
+        self._output = self._coordinator.begin(request)
+        restrict(self._output, private_files(captured.graph))
+        self._share = share = self._coordinator.share(captured, self._resources)
+        # The share lasts until the commit, and must not keep the tensors alive for so long.
+        views, share.views = share.views, Views(share.views.specs)
+        return views
+
+    def _new_writer(self, plan: Plan, workers: Workers) -> Writer:
+        self._meter = Meter(self._progress, plan.nbytes)
+        self._writer = Writer(
+            plan, self._share, self._request, self._output, workers, self._meter, self._coordinator.stopped
+        )
+        return self._writer
+
+    def _copy(self, plan: Plan, views: Views) -> None:
+        workers = self._resources.workers(plan, self._request)
+        writer = self._new_writer(plan, workers)
+        if self._fill is not None:
+            self._fill(writer)
+        else:
+            self._pending._fences = self._resources.snapshot(writer, views, self._request, workers.buffers)
 
     def _let_the_caller_go(self) -> None:
         self._state = State.WRITING

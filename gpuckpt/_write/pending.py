@@ -260,6 +260,14 @@ def take_failure(saves: list[PendingSave]) -> BaseException | None:
     return first
 
 
+def raise_earlier_failure(saves: list[PendingSave], new: PendingSave | None) -> None:
+    """For a call that has just started a save, and would return `new`."""
+    if failure := take_failure([earlier for earlier in saves if earlier is not new]):
+        vars(failure)["pending"] = new
+        failure.add_note("The save that raised it has gone ahead: it is this error's `.pending`.")
+        raise failure
+
+
 def _await_at_exit() -> bool:
     """Wait for every save, and print the unreported failures. Return whether there were any."""
     with suppress(KeyboardInterrupt):

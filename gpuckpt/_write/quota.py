@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 
-from .._core.buffers import HostBuffer, HostPool
+from .._core.buffers import Buffers, HostBuffer
 
 
 class BufferQuota:
@@ -15,7 +15,7 @@ class BufferQuota:
     """
 
     def __init__(
-        self, pool: HostPool, most: int, waiting: Callable[[], object], stuck: Callable[[], None]
+        self, pool: Buffers, most: int, waiting: Callable[[], object], stuck: Callable[[], None]
     ) -> None:
         self._pool, self._most, self._waiting, self._stuck = pool, most, waiting, stuck
         self._changed = threading.Condition()

@@ -39,6 +39,7 @@ class Request:
     progress: object = None
     # Text files of which each rank has a part. One that is empty on all ranks is not written.
     joined_files: dict[str, bytes] = field(default_factory=dict)
+    id: str | None = None  # for the manifest, if the caller must know it before the commit
 
 
 class BaseIfAny(str):

@@ -14,6 +14,7 @@ from .._core.process import Latch, PerProcess
 from .._core.source import Int64Array
 from .._core.threads import IO_THREADS, Pool, run_all
 from .._core.view import HOST, Spec, Views
+from .._core.windows import Sink
 from .._cuda import driver
 from .._cuda.stagers import LEAST_DEVICE_MEMORY, Stagers
 from .._format.layout import LayoutOptions
@@ -126,22 +127,22 @@ class Resources:
 
     def snapshot(self, writer: Writer, views: Views, request: Request, buffers: int) -> list[Latch]:
         """Return once the caller may go on, with a latch for each GPU whose tensors must not change yet."""
-        if request.base and buffers_to_compare(writer.plan) > buffers and writer.may_reuse():
-            with writer.hashing_only():
-                self._copy(writer, views, request.block, overlap=False)
-            # A second pass could see other bytes than the first, so it is not overlapped either.
-            return self._copy(writer, views, request.block, overlap=False)
-        return self._copy(writer, views, request.block, overlap=not request.block)
-
-    def _copy(self, writer: Writer, views: Views, block: bool, *, overlap: bool) -> list[Latch]:
         plan = writer.plan
+        if request.base and buffers_to_compare(plan) > buffers and writer.may_reuse():
+            with writer.hashing_only():
+                self.copy(plan, writer, views, request.block, overlap=False)
+            # A second pass could see other bytes than the first, so it is not overlapped either.
+            return self.copy(plan, writer, views, request.block, overlap=False)
+        return self.copy(plan, writer, views, request.block, overlap=not request.block)
+
+    def copy(self, plan: Plan, sink: Sink, views: Views, block: bool, *, overlap: bool) -> list[Latch]:
         if block:
-            writer.start()
+            sink.start()
         # The host comes first: a drain takes every free buffer, and the caller would wait for the disk.
         if HOST in plan.devices:
-            host.snapshot(plan.devices[HOST], views.addresses, writer, self._threads, self._copiers)
+            host.snapshot(plan.devices[HOST], views.addresses, sink, self._threads, self._copiers)
         on_gpus = {device: own for device, own in plan.devices.items() if device != HOST}
-        return self._stagers.snapshot(on_gpus, views, writer, small=block, overlap=overlap) if on_gpus else []
+        return self._stagers.snapshot(on_gpus, views, sink, small=block, overlap=overlap) if on_gpus else []
 
     def fingerprint(self, views: Views) -> Callable[[], Int64Array]:
         """Hash each box where it lies. The state may then change, and the function gives the hashes."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._core import native
-from .._core.buffers import HostBuffer, HostPool
+from .._core.buffers import Buffers, HostBuffer
 from .._core.errors import CheckpointError, listing, printable
 from .._core.progress import Activity, Meter
 from .._core.threads import IO_THREADS, Pool
@@ -37,7 +37,7 @@ _COLLECTIONS = 4
 class Workers:
     """What a writer may use of its Saver's."""
 
-    pool: HostPool
+    pool: Buffers
     buffers: int  # the most that it may have at a time
     checksummers: int  # few, to leave cores to the training
     writers: Pool  # for Python's writes
@@ -82,13 +82,14 @@ class Writer:
         self._stages.stop()
 
     def fail_torn(self, boxes: Sequence[int]) -> None:
+        self.fail(self.torn_error(boxes))
+
+    def torn_error(self, boxes: Sequence[int]) -> CheckpointError:
         keys = self._share.keys(set(self.plan.tensor_of[list(boxes)].tolist()))
-        self.fail(
-            CheckpointError(
-                printable(f"{self._request.store.path} was not saved, because these tensors changed while ")
-                + "overlap=True was still copying them. Call the save's fence() before anything but an "
-                + f"optimizer's step writes to them, or save without overlap:{listing(keys)}"
-            )
+        return CheckpointError(
+            printable(f"{self._request.store.path} was not saved, because these tensors changed while ")
+            + "overlap=True was still copying them. Call the save's fence() before anything but an "
+            + f"optimizer's step writes to them, or save without overlap:{listing(keys)}"
         )
 
     def acquire(self, most: int, *, block: bool = True) -> list[HostBuffer]:
@@ -118,10 +119,10 @@ class Writer:
         else:
             self.release(list(map(self._buffers.pop, windows)))
 
-    def start(self) -> int:
+    def start(self, *, even_if_failed: bool = False) -> int:
         with self._lock:
             waiting, self._waiting = self._waiting, None
-            if waiting is not None and self.plan.windows and not self.failed:
+            if waiting is not None and self.plan.windows and (even_if_failed or not self.failed):
                 try:
                     self._run()
                 except BaseException as error:

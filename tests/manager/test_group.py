@@ -63,7 +63,7 @@ def test_each_rank_links_its_own_unchanged_files_while_the_bases_are_deleted(tmp
 
 def save_by_one_ranks_clock_and_signal(folder):
     now, saved = [0.0], []
-    with mock.patch("gpuckpt._manager.manager.time", mock.Mock(monotonic=lambda: now[0])):
+    with mock.patch("gpuckpt._manager.due.time", mock.Mock(monotonic=lambda: now[0])):
         manager, rank = collective(folder, every_seconds=25, on_signal=[signal.SIGUSR1])
         with manager:
             for step in range(1, 100):

@@ -44,7 +44,7 @@ def test_the_schedule_and_the_retention_hold_across_a_restart(options, kept, tmp
 @pytest.fixture
 def clock(monkeypatch):
     now = [1000.0]
-    monkeypatch.setattr("gpuckpt._manager.manager.time", mock.Mock(monotonic=lambda: now[0]))
+    monkeypatch.setattr("gpuckpt._manager.due.time", mock.Mock(monotonic=lambda: now[0]))
     return now
 
 
@@ -234,7 +234,7 @@ def test_each_save_logs_one_record(tmp_path, caplog):
         assert record.bytes_written == report.bytes_written
         assert record.stall_seconds > 0 and record.bytes_per_second > 0
         assert f"step {record.step} to {report.path}: 72 bytes" in record.getMessage()
-        assert "stall" in record.getMessage() and record.getMessage().endswith("MB/s")
+        assert "stall" in record.getMessage() and "MB/s" in record.getMessage()
 
 
 def test_a_jax_state_that_was_built_once_is_saved_with_a_warning(tmp_path):

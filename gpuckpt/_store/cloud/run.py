@@ -7,7 +7,7 @@ from ..._core.threads import IO_THREADS, run_all
 from .. import ownership
 from ..cleanup import tolerated
 from ..contract import ROOT, STEP, Inventory, Store
-from ..run import abandoned_name, step_name
+from ..run import MOST_TAG_BYTES, TAG, abandoned_name, step_name
 from . import stale
 from .copying import copy
 from .prefix import Prefix
@@ -28,6 +28,13 @@ class BucketRun:
 
     def path(self, step: int) -> str:
         return self._step(step).path
+
+    def read_tag(self) -> bytes | None:
+        found = self._place.document(TAG, MOST_TAG_BYTES)
+        return None if found is None else found.data
+
+    def write_tag(self, tag: bytes) -> None:
+        self._place.put(TAG, tag)
 
     def lock(self) -> None:
         """There is no lock. Each step's root is written conditionally, which refuses a second writer."""
