@@ -35,6 +35,7 @@ class Budget:
         self._saves: deque[Work] = deque(maxlen=_SAVES)
         self._is_cold = True  # the only save is the first, which also made the plan and the buffers
         self._calls_left = self._looks = 0
+        self._round_trip = math.inf
 
     def add(self, work: Work) -> None:
         """For each save that the budget pays for, also one that it did not ask for."""
@@ -81,5 +82,7 @@ class Budget:
         started, own = time.monotonic(), partial(self._calls_to_wait, is_busy, steps_free, seconds_free)
         self._calls_left = self._ranks.reduce(own, lambda every: max(every))
         if self._calls_left and self._saves and not self._ranks.alone:
-            self._saves[-1].stall += time.monotonic() - started
+            # A longer one was a wait for a slower rank, which training would have met anyway.
+            self._round_trip = min(self._round_trip, time.monotonic() - started)
+            self._saves[-1].stall += self._round_trip
         return not self._calls_left

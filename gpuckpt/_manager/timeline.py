@@ -224,6 +224,8 @@ class Timeline:
                 done.set()
 
         self._prunings[done] = None
+        if not threading.main_thread().is_alive():  # nothing would wait for a thread, and its end may abort Python
+            return work()
         try:
             threading.Thread(target=work, name="gpuckpt-prune", daemon=False).start()
         except RuntimeError:  # the interpreter is exiting

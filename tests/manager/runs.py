@@ -1,13 +1,18 @@
 """Small runs, and ways to damage them."""
 
+import errno
 import os
+import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import gpuckpt
-from tests.disk import data_files, flip
+from gpuckpt._store import system
+from tests.disk import data_files, flip, through_python
 
 
 def state_at(value):
@@ -50,3 +55,46 @@ DAMAGES = {
     "root cut short": _cut_root,
     "empty root": lambda step: (Path(step) / "zarr.json").write_bytes(b""),
 }
+
+
+@contextmanager
+def at_writes_to(folder, hook):
+    """Call `hook()` before each write to a file below this folder."""
+    real = system.write_at
+
+    def write_at(fd, views, offset):
+        if Path(os.readlink(f"/proc/self/fd/{fd}")).is_relative_to(folder):
+            hook()
+        return real(fd, views, offset)
+
+    with through_python(), mock.patch.object(system, "write_at", write_at):
+        yield
+
+
+@contextmanager
+def hanging(folder):
+    go = threading.Event()
+    with at_writes_to(folder, lambda: go.wait(120)):
+        try:
+            yield
+        finally:
+            go.set()
+
+
+def refusing(folder, code=errno.ENOSPC):
+    def refuse():
+        raise OSError(code, os.strerror(code))
+
+    return at_writes_to(folder, refuse)
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def steps_in(folder):
+    """Whole or not."""
+    return sorted(int(path.name.removeprefix("step-")) for path in Path(folder).glob("step-*"))

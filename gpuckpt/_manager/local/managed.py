@@ -86,7 +86,7 @@ class ManagedTier:
 
     def open(self, step: int, *, quietly: bool = False) -> bool:
         """Whether a save can go through the tier. Every rank calls this."""
-        if not threading.main_thread().is_alive():  # Python is exiting, and may start no thread
+        if not threading.current_thread().is_alive():  # an exit handler, in which Python may start no thread
             return False
         if not self.tier.is_open and self.tier.open(quietly=quietly):
             ranks, topic = self.tier.nodes.ranks, self._timeline.topic("tag")
