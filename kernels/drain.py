@@ -90,7 +90,7 @@ def drain(job: int, packs: int, buffers: int, stop: int) -> int:
     while True:
         done = get(job, j.COPIES_DONE)
         status = _queue_packs(job, packs)
-        if status or done >= stop or get(save, j.STOPPED):
+        if status or done >= stop or (get(save, j.STOPPED) and not get(save, j.RELAYED)):
             return status
         status = _queue_copies(job, min(done + _COPIES_AHEAD, buffers))
         if not status:

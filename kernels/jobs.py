@@ -68,11 +68,12 @@ FILLED, CHECKSUMMED, FINISHED, _AFTER_QUEUES = range(
     OPENED,  # set once the files may be written
     STOPPED,  # set if the windows that are left are to be passed over
     DISCARDED,  # set if they are still to be checksummed, but not written
+    RELAYED,  # set if another save takes the buffers next, and so wants them filled even after a stop
     CLOSED,  # set once no more windows will come
     ERROR,  # the errno of the first write that failed
     ERROR_FILE,
     SAVE_WORDS,
-) = range(_AFTER_QUEUES, _AFTER_QUEUES + 27)
+) = range(_AFTER_QUEUES, _AFTER_QUEUES + 28)
 
 FIRST_SEGMENT, END_SEGMENT, FIRST_GAP, END_GAP, WINDOW_WORDS = range(5)
 # NAN_RULE starts the four words that `host.has_nan` takes.

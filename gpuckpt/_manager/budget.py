@@ -44,7 +44,7 @@ class Budget:
             self._saves.clear()
         self._saves.append(work)
         self.pace.add(work)
-        self._calls_left = self._looks = 0
+        self._looks = 0
 
     def _cost(self) -> float:
         """Of one save. Until the usual pace is known, all the time that it runs."""

@@ -425,6 +425,7 @@ class CheckpointManager:
         evidence = self._staleness.look(step, state)
         tidy = self._local.tidy if self._local else None
         step_save = StepSave(timeline, step, base, self._staleness, evidence, self._costs, tidy)
+        step_save.is_lasting = self._retention.may_keep(step, metrics)
         self._add_step_file(options, metrics, step_save.lineage)
         self._highest_seen = max(step, self._highest_seen or 0)
         try:

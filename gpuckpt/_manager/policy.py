@@ -187,6 +187,11 @@ class Retention:
         rule = None if best is None else Best.parse(best)
         return cls(_count("keep", keep), _count("keep_every", every), rule)
 
+    def may_keep(self, step: int, metrics: Metrics) -> bool:
+        """Whether a step may stay for another reason than being one of the last."""
+        is_ranked = self.best is not None and self.best.metric in metrics
+        return self.keeps_all or is_ranked or (self.every is not None and step % self.every == 0)
+
     @property
     def keeps_all(self) -> bool:
         return not (self.last or self.every or self.best)

@@ -224,7 +224,9 @@ class Timeline:
                 done.set()
 
         self._prunings[done] = None
-        if not threading.main_thread().is_alive():  # nothing would wait for a thread, and its end may abort Python
+        if (
+            not threading.main_thread().is_alive()
+        ):  # nothing would wait for a thread, and its end may abort Python
             return work()
         try:
             threading.Thread(target=work, name="gpuckpt-prune", daemon=False).start()
@@ -250,6 +252,7 @@ class StepSave:
         self.id, self.work, self._costs, self._tidy = uuid.uuid4().hex, costs.begin(local=False), costs, tidy
         self.warning: str | None = None
         self.over = self.durable = False
+        self.is_lasting = True  # whether a rule may keep it once there are newer steps
         self._lock = threading.Lock()
         self._put_back: Callable[[], None] | None = None
 

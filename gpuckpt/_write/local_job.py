@@ -108,9 +108,12 @@ class LocalJob(SaveJob):
         owner: object,
         admit: Callable[[Plan], None],
         follower: RelayedJob | None,
+        *,
+        in_memory: bool,
     ) -> None:
         super().__init__(request, captured, resources, coordinator, pending)
         self._owner, self._admit, self._follower = owner, admit, follower
+        self._in_memory = in_memory
 
     def _queue_up(self, owner: object) -> None:
         super()._queue_up(self._owner)
@@ -119,6 +122,8 @@ class LocalJob(SaveJob):
         resources, follower = self._resources, self._follower
         self._request = replace(self._request, layout=self._request.layout._replace(compression=None))
         workers = resources.workers(plan, self._request)
+        if self._in_memory:  # its writers wait for no disk, and many would crowd the training off the cores
+            workers = replace(workers, native_writers=workers.checksummers)
         relay = follower.launch(plan) if follower else None
         resources.pool.make_room(len(plan.windows))
         writer = self._new_writer(

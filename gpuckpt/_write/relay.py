@@ -82,8 +82,7 @@ class RelaySink:
         self._writer, self._relay, self._interrupted = writer, relay, interrupted
         self.acquire, self.release, self.deliver = writer.acquire, writer.release, writer.deliver
         self.add_producer, self.remove_producer = writer.add_producer, writer.remove_producer
-        # A GPU's windows reach the relay only through running stages, even if those write nothing.
-        if not writer.start(even_if_failed=True) and writer.plan.windows:
+        if not writer.start_relaying() and writer.plan.windows:
             relay.error = writer.error
 
     @property

@@ -43,6 +43,7 @@ class Workers:
     writers: Pool  # for Python's writes
     compressors: Pool | None
     span: Callable[[str], AbstractContextManager[object]]  # names a range for the profiler
+    native_writers: int = IO_THREADS
 
 
 class Writer:
@@ -119,10 +120,19 @@ class Writer:
         else:
             self.release(list(map(self._buffers.pop, windows)))
 
-    def start(self, *, even_if_failed: bool = False) -> int:
+    def start_relaying(self) -> int:
+        """Start, and let every window pass through the stages, even if this save has failed or will."""
+        self._stages.words[jobs.RELAYED] = 1
+        return self.start()
+
+    def start(self) -> int:
         with self._lock:
             waiting, self._waiting = self._waiting, None
-            if waiting is not None and self.plan.windows and (even_if_failed or not self.failed):
+            if (
+                waiting is not None
+                and self.plan.windows
+                and (self._stages.words[jobs.RELAYED] or not self.failed)
+            ):
                 try:
                     self._run()
                 except BaseException as error:
@@ -138,7 +148,7 @@ class Writer:
                 self, self._stages, self._quota, self._output, base, workers.writers, workers.compressors
             )
         try:
-            self._stages.run(workers.checksummers, 0 if self._pieces else IO_THREADS)
+            self._stages.run(workers.checksummers, 0 if self._pieces else workers.native_writers)
         except CheckpointError:
             self._stages.close()
             raise

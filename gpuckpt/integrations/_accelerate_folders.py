@@ -51,12 +51,13 @@ def _folders(run: str) -> list[tuple[int, str]]:
     return sorted((number, path) for path in folders if (number := number_of(path)) is not None)
 
 
-def newest(run: str) -> str:
+def newest(run: str, *, quietly: bool = False) -> str | None:
     for _, folder in reversed(_folders(run)):
         if is_finished(folder):
             return folder
-        warnings.warn(f"{folder!r} is passed over, because its save never finished", stacklevel=4)
-    raise gpuckpt.CheckpointNotFoundError(f"there is no finished checkpoint in {run!r} to resume from")
+        if not quietly:
+            warnings.warn(f"{folder!r} is passed over, because its save never finished", stacklevel=4)
+    return None
 
 
 def _discard(folder: str) -> None:

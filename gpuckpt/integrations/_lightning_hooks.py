@@ -17,7 +17,7 @@ import torch
 import gpuckpt
 
 from .._core.disk import DOCUMENT
-from . import _lightning_overlap, _lightning_sharded, _places
+from . import _lightning_frequent, _lightning_overlap, _lightning_sharded, _places
 from ._lightning_io import Plugin, plugin_of
 from ._lightning_values import decode, encode
 
@@ -156,7 +156,7 @@ def _around(stock: Any, hook: Any) -> Any:
 
 def install(pl: Any) -> None:
     callback, cli = pl.callbacks.ModelCheckpoint, None
-    connectors = pl.trainer.connectors.checkpoint_connector
+    connector = getattr(pl.trainer.connectors.checkpoint_connector, "_CheckpointConnector", None)
     with suppress(ImportError):  # from a jsonargparse that does not fit
         cli = import_module(f"{pl.__name__}.cli").LightningCLI
     fabric = import_module(pl.plugins.CheckpointIO.__module__.partition(".plugins")[0]).Fabric
@@ -170,7 +170,9 @@ def install(pl: Any) -> None:
         (callback, "_link_checkpoint", _link_checkpoint),
         (callback, "on_train_start", _on_train_start),
         (callback, "on_train_end", _on_train_end),
-        (getattr(connectors, "_CheckpointConnector", None), "_parse_ckpt_path", _parse_ckpt_path),
+        (connector, "_parse_ckpt_path", _parse_ckpt_path),
+        (connector, "_parse_ckpt_path", _lightning_frequent.parse_ckpt_path),
+        (connector, "_restore_modules_and_callbacks", _lightning_frequent.restore),
         (cli, "_parse_ckpt_path", _parse_cli_ckpt_path),
         (callback, "_save_checkpoint", _lightning_overlap.save_by_callback),
         (pl.trainer.call, "_call_callback_hooks", _lightning_overlap.call_callbacks),

@@ -16,6 +16,7 @@ from .._core.access import Access
 from .._core.disk import DOCUMENT
 from .._write.options import PathLike
 from . import _places
+from ._frequent import Settings
 from ._lightning_values import decode, encode
 from ._private import require, require_version
 from ._queue import Queue, wait_for_all, wait_for_path
@@ -98,6 +99,9 @@ class Plugin:
         *,
         saver: gpuckpt.Saver | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        local: str | os.PathLike[str] | None = None,
+        local_every: int | None = None,
+        overhead: float | None = None,
         **save_options: Any,
     ) -> None:
         require_version("Lightning", self._pl.__version__, _LEAST_VERSION)
@@ -108,7 +112,8 @@ class Plugin:
         require(self._pl.plugins.Precision, library, "_wrap_closure")
         if storage_options is not None and not isinstance(storage_options, Mapping):
             raise TypeError(f"storage_options is a dict, not {type(storage_options).__name__}")
-        self._queue, self._storage_options = Queue(saver, save_options), storage_options
+        self._queue = Queue(saver, save_options, Settings(local, local_every, overhead))
+        self._storage_options, self._wants_last = storage_options, False
         self._blocks = False
         self._step: object = None  # of the last save
         self._link_targets: dict[str, str] = {}
@@ -138,6 +143,10 @@ class Plugin:
             CheckpointError: This save, or an earlier one, failed.
         """
         place, state, ranks = _place(path), encode(checkpoint), self._sharded_by
+        group = None if ranks is None else torch.distributed.group.WORLD
+        if self._queue.is_saving_locally:
+            self._queue.save(place, state, block=False, group=group)
+            return
         is_leader = ranks is None or ranks.is_global_zero
         aside, access = self._make_way(place) if is_leader else (None, None)
         if ranks is not None:
@@ -145,7 +154,6 @@ class Plugin:
         step_before, step = self._step, checkpoint.get("global_step")
         self._step, self._newest = step, place
         storage_options = storage_options or self._options_for(place)
-        group = None if ranks is None else torch.distributed.group.WORLD
         save = partial(self._queue.save, storage_options=storage_options, group=group)
         if aside:
             save(aside, state, block=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ._lightning_frequent import after_step
 from ._lightning_io import Plugin, plugin_of
 from ._overlap import module_of
 
@@ -108,6 +109,8 @@ def call_callbacks(stock: Any, trainer: Any, hook_name: str, *args: Any, **kwarg
         and not trainer.fit_loop.epoch_loop._should_accumulate()
     ):
         save_torn_again(plugin, trainer, wait=False)
+    if hook_name == "on_train_batch_end":
+        after_step(plugin, trainer)
 
 
 def call_module(stock: Any, trainer: Any, hook_name: str, *args: Any, **kwargs: Any) -> Any:

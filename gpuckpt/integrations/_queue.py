@@ -7,8 +7,9 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -18,6 +19,7 @@ from .._core.budget import free_memory, local_ranks
 from .._core.process import after_fork
 from .._interop.sources import before_open
 from .._write.options import PathLike, SaveOptions, check_save_options
+from ._frequent import Frequent, Settings
 from ._overlap import Overlap
 
 _OPTIONS = ("chunks", "compression", "max_shard_bytes", "overlap", "pack_below", "progress", "reject_nan")
@@ -36,7 +38,7 @@ def _is_torn(error: BaseException) -> bool:
 
 
 class Queue:
-    def __init__(self, saver: gpuckpt.Saver | None, options: Mapping[str, Any]) -> None:
+    def __init__(self, saver: gpuckpt.Saver | None, options: Mapping[str, Any], settings: Settings) -> None:
         # Check now, since the first checkpoint may be hours away.
         if not isinstance(options, Mapping):
             raise TypeError(f"save_options takes a dict, not {type(options).__name__}")
@@ -47,7 +49,7 @@ class Queue:
         check_save_options(cast(SaveOptions, {**options, "overlap": False}))
         if saver is not None and not isinstance(saver, gpuckpt.Saver):
             raise TypeError(f"saver takes a gpuckpt.Saver, not {type(saver).__name__}")
-        self._given, self._options = saver, dict(options)
+        self._given, self._options, self.settings = saver, dict(options), settings
         self._reset()
 
     def _reset(self) -> None:
@@ -56,6 +58,8 @@ class Queue:
         self._making: list[tuple[str, Future[None]]] = []  # the jobs that a reader of their path waits for
         self._failures: list[BaseException] = []
         self._may_delete = True  # false from a failure until it is raised and a new save commits
+        self.frequent: Frequent | None = None  # during a training run, if the settings ask for it
+        self.is_saving_locally = False
         self.start_training()
         _queues.add(self)
 
@@ -66,7 +70,31 @@ class Queue:
         self._postponed: list[tuple[str, Callable[[], object]]] | None = None  # a list after a torn save
 
     def __reduce__(self) -> Any:
-        return Queue, (self._given, self._options)  # launchers pickle the trainer for their workers
+        return Queue, (
+            self._given,
+            self._options,
+            self.settings,
+        )  # launchers pickle the trainer for their workers
+
+    @contextmanager
+    def locally(self) -> Iterator[None]:
+        """In this block, a save goes to the local tier, whatever its path."""
+        self.is_saving_locally = True
+        try:
+            yield
+        finally:
+            self.is_saving_locally = False
+
+    def is_busy(self) -> bool:
+        """Whether the trainer's newest checkpoint may yet change. It raises a save's failure."""
+        if self._failures:
+            self.wait()
+        return self._postponed is not None or not all(end.done() for _, _, end in self._jobs)
+
+    def _saver(self, spare: bool) -> gpuckpt.Saver:
+        if self._given is None and spare not in self._savers:
+            self._savers[spare] = _spare() if spare else gpuckpt.Saver()
+        return self._given or self._savers[spare]
 
     def save(self, path: str, state: object, *, block: bool, again: bool = False, **options: Any) -> None:
         """Start a save that overwrites. An earlier failure is raised only then, so it costs no save.
@@ -74,13 +102,24 @@ class Queue:
         `again` is for a second checkpoint of one step, which would stall for the whole write of the first.
         The user's own `overlap` option is for the caller to weigh, with `Overlap.allows`.
         """
+        if self.frequent is None:
+            self._save(path, state, block, again, options)
+        elif self.is_saving_locally:
+            self.frequent.save_locally(
+                self._saver(False), state, {**self._options, **options, "overlap": False}
+            )
+        else:
+            with self.frequent.trainers_save() as work:
+                self._save(path, state, block, again, options).add_done_callback(lambda _: work.end())
+
+    def _save(
+        self, path: str, state: object, block: bool, again: bool, options: dict[str, Any]
+    ) -> Future[None]:
         self._join([end for other, is_save, end in self._jobs if block or (other == path and not is_save)])
         overlap = not block and options.get("overlap", False)
         options = {**self._options, **options, "overwrite": True, "overlap": overlap}
         spare = again and not block and self._given is None and options.get("progress") is not True
-        if self._given is None and spare not in self._savers:
-            self._savers[spare] = _spare() if spare else gpuckpt.Saver()
-        saver = self._given or self._savers[spare]
+        saver = self._saver(spare)
         if spare:
             options["progress"] = self._commit_in_turn(options.get("progress"))
         pending: gpuckpt.PendingSave | None = None
@@ -106,6 +145,7 @@ class Queue:
             self._overlapped.append(end)
         if block or self._failures:
             self.wait()
+        return end
 
     def _commit(self, pending: gpuckpt.PendingSave | None, overlapped_by_default: bool) -> None:
         could_delete, self._may_delete = self._may_delete, False
@@ -212,9 +252,17 @@ class Queue:
         """As `wait`, and free the buffers until the next save."""
         self.catch_up(skip=True)
         self.overlap.fence()
-        while self._savers:
-            self._savers.popitem()[1].close()
-        self.wait()
+        try:
+            self.stop_frequent()
+        finally:
+            while self._savers:
+                self._savers.popitem()[1].close()
+            self.wait()
+
+    def stop_frequent(self) -> None:
+        frequent, self.frequent = self.frequent, None
+        if frequent is not None:
+            frequent.close()
 
 
 _queues: weakref.WeakSet[Queue] = weakref.WeakSet()

@@ -42,13 +42,14 @@ def _folders(run: str, pattern: re.Pattern[str] = _NAME) -> list[tuple[int, str]
     return sorted((step, folder) for step, folder in found if not os.path.isfile(folder))
 
 
-def newest(run: str) -> str:
+def newest(run: str, *, quietly: bool = False) -> str | None:
     # A crash inside `move_in` leaves a checkpoint under its other name.
     for _, folder in sorted(_folders(run) + _folders(run, _INCOMING), reverse=True, key=itemgetter(0)):
         if is_finished(folder):
             return folder
-        warnings.warn(f"{folder!r} is passed over, because its save never finished", stacklevel=3)
-    raise ValueError(f"there is no finished checkpoint in {run!r} to resume from")
+        if not quietly:
+            warnings.warn(f"{folder!r} is passed over, because its save never finished", stacklevel=4)
+    return None
 
 
 def drop_adapters(folder: str) -> None:

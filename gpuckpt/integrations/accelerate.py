@@ -14,10 +14,12 @@ import gpuckpt
 
 from .._adapters.accelerate_loader import POSITION
 from .._distributed.group import communicator_of
+from .._manager.policy import parse_step
 from . import _accelerate_folders as folders
 from . import _accelerate_saves as saves
 from . import _accelerate_state as states
 from ._accelerate_loaders import Position, position_of
+from ._frequent import Frequent, Settings
 from ._private import require, require_version
 from ._queue import Queue
 
@@ -67,6 +69,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         saver: A `Saver` to use and leave open. Without one, `end_training` frees the buffers.
         save_options: For each save: `chunks`, `compression`, `max_shard_bytes`, `overlap`, `pack_below`,
             `progress` and `reject_nan`.
+        local: A folder in memory or on the node's own disk, for frequent checkpoints.
+        local_every: Save there at multiples of this step. With neither this nor `overhead`, at each.
+        overhead: The share of training time that extra checkpoints may cost, such as 0.01. They go to `local`
+            if that is given. With any of these three, call `maybe_save_state` after each step.
         **kwargs: As in the stock class.
 
     Raises:
@@ -93,10 +99,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         *args: Any,
         saver: gpuckpt.Saver | None = None,
         save_options: Mapping[str, Any] | None = None,
+        local: str | os.PathLike[str] | None = None,
+        local_every: int | None = None,
+        overhead: float | None = None,
         **kwargs: Any,
     ) -> None:
         require_version("Accelerate", accelerate.__version__, _LEAST_VERSION)
-        self._gpuckpt_saves = saves.Saves(Queue(saver, save_options or {}))
+        self._gpuckpt_queue = Queue(saver, save_options or {}, Settings(local, local_every, overhead))
+        self._gpuckpt_saves = saves.Saves(self._gpuckpt_queue)
         # Before the stock class starts the engine.
         _refuse({title: _is_asked_for(engine, kwargs) for engine, title in _ENGINES.items()})
         super().__init__(*args, **kwargs)
@@ -110,6 +120,60 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "save_on_each_node": self.project_configuration.save_on_each_node and self.num_processes > 1,
             }
         )
+        if self._gpuckpt_queue.settings and not self.project_configuration.automatic_checkpoint_naming:
+            raise ValueError(
+                "local= and overhead= need a ProjectConfiguration with automatic_checkpoint_naming"
+            )
+
+    def _gpuckpt_frequent(self, *, anew: bool = False) -> Frequent | None:
+        queue = self._gpuckpt_queue
+        if queue.settings.local is not None and (
+            self._save_model_state_pre_hook or self._load_model_state_pre_hook
+        ):
+            raise ValueError(
+                "local= does not work with hooks that save or load state, whose files it would lack"
+            )
+        if queue.settings and (anew or queue.frequent is None):
+            run = _local(self._gpuckpt_run())
+
+            def newest() -> str | None:
+                folder = folders.newest(run, quietly=True)
+                return folder if folder is None or folders.is_stock(folder) else folders.checkpoint_in(folder)
+
+            queue.stop_frequent()
+            # Its tag goes beside `checkpoints`, in which the stock class takes every name for a checkpoint's.
+            queue.frequent = Frequent(
+                queue.settings, os.path.dirname(run), newest, states.group_of(self).get("group")
+            )
+        return queue.frequent
+
+    def maybe_save_state(self, step: int) -> bool:
+        """Save if `local_every` or `overhead` asks for it. All ranks call it after each update.
+
+        At a step with a `save_state` of your own, call that first.
+
+        Args:
+            step: The number of the update.
+
+        Returns:
+            Whether a save was started: to `local` if that is given, and otherwise as by `save_state`.
+
+        Raises:
+            CheckpointError: An earlier save failed.
+            ValueError: Neither `local` nor `overhead` was given.
+        """
+        queue = self._gpuckpt_queue
+        if (frequent := self._gpuckpt_frequent()) is None:
+            raise ValueError("maybe_save_state needs Accelerator(local=...) or Accelerator(overhead=...)")
+        if not frequent.is_due(parse_step(step), queue.is_busy):
+            return False
+        if not frequent.is_local:
+            self.save_state()
+            return True
+        about = {"accelerate": {"ranks": self.num_processes, "hooks": None}}
+        with states.to_save(self, self._models) as state, queue.locally():
+            queue.save("", state, block=False, metadata=about, **states.group_of(self))
+        return True
 
     def save_state(
         self, output_dir: str | os.PathLike[str] | None = None, safe_serialization: bool = True, **kwargs: Any
@@ -136,6 +200,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         elif output_dir is None:
             raise ValueError("save_state needs an output_dir, unless automatic_checkpoint_naming is on")
         folder, optimizers = _local(output_dir), states.optimizers_of(self)
+        self._gpuckpt_frequent()
 
         def begin() -> dict[str, Any]:
             # Only an automatic save can be replaced by the next, and only mid-epoch does a step follow.
@@ -234,7 +299,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Wait for the saves in flight, and resume from a folder of ours or of the stock class.
 
         Args:
-            input_dir: What `save_state` wrote. With automatic naming, by default the newest finished one.
+            input_dir: What `save_state` wrote. With automatic naming, by default the newest finished one,
+                which may be in `local`.
             load_kwargs: For a stock folder only, as in the stock class.
             **kwargs: `strict=False` lets the models' keys differ, and `cast=True` the dtypes. `map_location`
                 matters only for a stock folder.
@@ -249,11 +315,26 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if input_dir is None and not config.automatic_checkpoint_naming:
             raise ValueError("load_state needs an input_dir, unless automatic_checkpoint_naming is on")
 
+        local = None
+        if self._gpuckpt_queue.settings:
+            self._gpuckpt_gather(self.wait_for_saves, "load_state")
+            frequent = self._gpuckpt_frequent(anew=True)
+            assert frequent is not None
+            local = frequent.resume(named=None if input_dir is None else "pass no input_dir")
+
         def find() -> str | None:
             self.wait_for_saves()
             if not self.is_main_process:
                 return None
-            found = folders.newest(_local(self._gpuckpt_run())) if input_dir is None else _local(input_dir)
+            found = (
+                folders.newest(run := _local(self._gpuckpt_run())) if input_dir is None else _local(input_dir)
+            )
+            if found is None:
+                if local:
+                    return ""
+                raise gpuckpt.CheckpointNotFoundError(
+                    f"there is no finished checkpoint in {run!r} to resume from"
+                )
             if not folders.is_finished(found):
                 raise gpuckpt.CheckpointNotFoundError(f"{found!r} holds no checkpoint of a finished save")
             folders.recover(found)
@@ -261,14 +342,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
         name = self._gpuckpt_gather(find, "load_state")[0]
         folder = _local(os.path.join(self._gpuckpt_run(), name) if input_dir is None else input_dir)
-        if folders.is_stock(folder):
+        if not local and folders.is_stock(folder):
             for loader in self._dataloaders:
                 position_of(loader).forget()
             super().load_state(folder, **kwargs, **({"load_kwargs": load_kwargs} if load_kwargs else {}))
         else:
             for unknown in kwargs.keys() - {"strict", "map_location"}:
                 raise TypeError(f"load_state has no option {unknown!r}; it takes strict and cast")
-            restore = states.Restore(self, folders.checkpoint_in(folder))
+            restore = states.Restore(self, local or folders.checkpoint_in(folder))
             self._gpuckpt_gather(restore.check, "load_state")
             # Under FSDP the stock class loads the models itself, whatever the hooks do.
             models = [] if self.is_fsdp2 else list(self._models)

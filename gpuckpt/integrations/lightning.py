@@ -17,6 +17,10 @@ class CheckpointIO(_lightning_io.Plugin, pl.plugins.CheckpointIO):  # type: igno
     Args:
         saver: A `Saver` to use and leave open. Without one, the buffers are freed when training ends.
         storage_options: For a bucket, as for `gpuckpt.save`.
+        local: A folder in memory or on the node's own disk, for frequent checkpoints.
+        local_every: Save there at multiples of this step. With neither this nor `overhead`, at each.
+        overhead: The share of training time that extra checkpoints may cost, such as 0.01. They go to `local`
+            if that is given.
         **save_options: For each save: `chunks`, `compression`, `max_shard_bytes`, `overlap`, `pack_below`,
             `progress` and `reject_nan`.
 

@@ -25,6 +25,7 @@ import gpuckpt
 
 from .._write.options import SaveOptions, check_save_options
 from ._dcp_state import for_a_group
+from ._frequent import Frequent, Settings
 from ._overlap import Overlap
 from ._private import require
 from .dcp import Reader
@@ -70,6 +71,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
             compression: `"zstd"`, or None.
             host_memory: A cap on each rank's host staging, such as `"32 GiB"`.
             storage_options: Settings of the object store, if `folder` is a URL.
+            local: A folder in memory or on the node's own disk, for frequent checkpoints.
+            local_every: Save there at multiples of this step. With neither this nor `overhead`, at each.
+            overhead: The share of training time that extra checkpoints may cost, such as 0.01. They go to
+                `local` if that is given.
         """
 
         async_mode: str = "async"
@@ -77,6 +82,11 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         compression: str | None = None
         host_memory: int | str | None = None
         storage_options: dict[str, Any] | None = None
+        local: str | None = None
+        local_every: int | None = None
+        overhead: float | None = None
+
+    folder: str
 
     def __init__(self, config: Config, *, optimizers: Any, **parts: Any) -> None:
         self._options: SaveOptions = {
@@ -93,9 +103,61 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         config = copy.copy(config)
         config.async_mode = "disabled"
         super().__init__(config, optimizers=optimizers, **parts)
+        self._frequent, self._is_extra = None, False
+        if settings := Settings(config.local, config.local_every, config.overhead):
+            self._frequent = Frequent(
+                settings, self.folder, self._newest, dist.group.WORLD, storage_options=config.storage_options
+            )
+
+    def _newest(self) -> str | None:
+        return None if (step := self._find_load_step()) < 0 else str(self._create_checkpoint_id(step))
+
+    def load(self, step: int = -1) -> bool:
+        """As in the stock class. The newest step may be in `local`."""
+        local = self._frequent and self._frequent.resume(
+            named=None if step == -1 else "leave load_step at -1"
+        )
+        if not local:
+            return bool(super().load(step))
+        folder, self.folder = self.folder, os.path.dirname(local)
+        try:
+            return bool(super().load(self._parse_step(os.path.basename(local))))
+        finally:
+            self.folder = folder
+
+    def _should_save(self, curr_step: int, last_step: bool = False) -> bool:
+        return self._is_extra or bool(super()._should_save(curr_step, last_step))
+
+    def _is_busy(self) -> bool:
+        pending = getattr(self, "save_future", None)
+        if pending is not None and pending.done():
+            self.maybe_wait_for_saving()
+        return getattr(self, "save_future", None) is not None
 
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
         """torchtitan calls it after every step."""
+        frequent, self._is_extra = None if self.load_only else self._frequent, False
+        if frequent is None:
+            return self._save_to_folder(curr_step, last_step)
+        is_scheduled = self._should_save(curr_step, last_step)
+        is_due = frequent.is_due(
+            curr_step, lambda: is_scheduled or self._is_busy(), steps_left=-curr_step % self.interval
+        )
+        self._is_extra = is_due and not frequent.is_local
+        if not (is_scheduled or self._is_extra):
+            self._save_to_folder(curr_step, last_step)
+            if is_due:
+                frequent.save_locally(self._saver, *self._arguments(self._flattened_model_states_sd()))
+            return is_due
+        with frequent.trainers_save() as work:
+            has_saved = self._save_to_folder(curr_step, last_step)
+        if pending := getattr(self, "save_future", None):
+            pending.add_done_callback(lambda _: work.end())
+        else:
+            work.end()
+        return has_saved
+
+    def _save_to_folder(self, curr_step: int, last_step: bool) -> bool:
         if last_step or self._blocks or self.load_only:
             return bool(super()._save(curr_step, last_step))
         self._overlap.before_forward(self._optimizers)
@@ -153,9 +215,8 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
             super()._load_checkpoint(states, checkpoint_id, **options)
             return
         state = self._flattened_model_states_sd(states)
-        dcp.load(
-            state, storage_reader=Reader(checkpoint_id, storage_options=self._options["storage_options"])
-        )
+        settings = self._options["storage_options"] if "://" in checkpoint_id else None
+        dcp.load(state, storage_reader=Reader(checkpoint_id, storage_options=settings))
         if stock.MODEL in states:
             states[stock.MODEL].load_state_dict(state)
 
@@ -169,7 +230,9 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
 
     def _close(self) -> None:
         super()._close()
-        self._saver.close()
+        with self._saver:
+            if self._frequent:
+                self._frequent.close()
 
 
 @override(target=stock.CheckpointManager.Config, exact=True)  # type: ignore[untyped-decorator]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import warnings
 import zlib
@@ -23,6 +24,7 @@ from . import _transformers_groups as groups
 from . import _transformers_overlap as overlapping
 from . import _transformers_peft as peft
 from . import _transformers_pretrained as pretrained
+from ._frequent import Frequent, Settings
 from ._places import clear_stale_files, is_ours
 from ._private import require, require_version
 from ._queue import Queue
@@ -143,6 +145,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         saver: A `Saver` to use and leave open. Without one, the buffers are freed when training ends.
         save_options: For each save: `chunks`, `compression`, `max_shard_bytes`, `overlap`, `pack_below`,
             `progress` and `reject_nan`.
+        local: A folder in memory or on the node's own disk, for frequent checkpoints.
+        local_every: Save there at multiples of this step. With neither this nor `overhead`, at each.
+        overhead: The share of training time that extra checkpoints may cost, such as 0.01. They go to `local`
+            if that is given.
         **kwargs: As in the stock class.
 
     Raises:
@@ -163,16 +169,22 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         ```
     """
 
+    control: Any
+
     def __init__(
         self,
         *args: Any,
         saver: gpuckpt.Saver | None = None,
         save_options: Mapping[str, Any] | None = None,
+        local: str | os.PathLike[str] | None = None,
+        local_every: int | None = None,
+        overhead: float | None = None,
         **kwargs: Any,
     ) -> None:
         require_version("Transformers", transformers.__version__, _LEAST_VERSION)
         require(transformers.Trainer, f"Transformers {transformers.__version__}", *_PRIVATE)
-        self._gpuckpt_queue, self._gpuckpt_training = Queue(saver, save_options or {}), False
+        self._gpuckpt_queue = Queue(saver, save_options or {}, Settings(local, local_every, overhead))
+        self._gpuckpt_training = False
         self._gpuckpt_run: _Run | None = None
         self._gpuckpt_unconfirmed = False  # whether the last save may yet turn out torn
         with ExitStack() as self._gpuckpt_constructing:
@@ -208,7 +220,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """As in the stock class. However it ends, every checkpoint is durable by then.
 
         Args:
-            resume_from_checkpoint: A checkpoint's folder, or True for the newest finished one.
+            resume_from_checkpoint: A checkpoint's folder, or True for the newest finished one, which may
+                be in `local`.
             *args: As in the stock class.
             **kwargs: As in the stock class.
 
@@ -219,8 +232,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             CheckpointError: A save failed, or the checkpoint cannot be restored.
             ValueError: There is no checkpoint to resume from.
         """
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = folders.newest(self.args.output_dir)
+        resume_from_checkpoint = self._gpuckpt_start(resume_from_checkpoint)
         if resume_from_checkpoint and self.args.should_save:
             clear_stale_files(self.args.output_dir)
         self._gpuckpt_training, self._gpuckpt_run = True, None
@@ -232,6 +244,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._gpuckpt_training = self._gpuckpt_unconfirmed = False
             self._gpuckpt_run = None
             self._gpuckpt_queue.close()
+
+    def _gpuckpt_start(self, asked: Any) -> Any:
+        """Return the folder to resume from."""
+        queue, run, found = self._gpuckpt_queue, os.fspath(self.args.output_dir), None
+        if queue.settings:
+            newest, group = partial(folders.newest, run, quietly=True), self._gpuckpt_group().get("group")
+            queue.frequent = Frequent(queue.settings, run, newest, group)
+            found = queue.frequent.resume(named=None if asked is True else "pass resume_from_checkpoint=True")
+        if asked is True and (found := found or folders.newest(run)) is None:
+            raise ValueError(f"there is no finished checkpoint in {run!r} to resume from")
+        return found or asked
 
     def _gpuckpt_just_in_time(self) -> ExitStack:
         """It puts a file in its step's folder before it saves, which would fail a save in flight there."""
@@ -279,6 +302,26 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._gpuckpt_was_torn(wait=self.control.should_training_stop):
             self.control.should_save = True
         super()._maybe_log_save_evaluate(*args, **kwargs)
+        self._gpuckpt_save_if_due()
+
+    def _gpuckpt_save_if_due(self) -> None:
+        queue, state, args = self._gpuckpt_queue, self.state, self.args
+        if queue.frequent is None or self.control.should_training_stop:
+            return
+        # A resume from an epoch's last step would skip what ends the epoch.
+        ends_epoch = "epoch" in (args.save_strategy, args.eval_strategy) and state.epoch % 1 == 0
+        left = -state.global_step % state.save_steps if args.save_strategy == "steps" else math.inf
+        if not queue.frequent.is_due(
+            state.global_step, lambda: ends_epoch or queue.is_busy(), steps_left=left
+        ):
+            return
+        if queue.frequent.is_local:
+            self.store_flos()
+            with queue.locally():
+                self._gpuckpt_save("", False)
+        else:
+            self._save_checkpoint(self.model_wrapped, self._trial)
+            self.control = self.callback_handler.on_save(args, state, self.control)
 
     def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> Any:
         if self._gpuckpt_was_torn(wait=True):
@@ -398,7 +441,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if not is_leader and self._gpuckpt_is_sharded():
                 undo.enter_context(self.model_wrapped.register_state_dict_post_hook(_drop_buffers))
             queue.save(folder, state, block=False, metadata={"transformers": about}, **options)
-        if is_leader and (adapters or any(side_files.SLASH in name for name in files)):
+        if (
+            is_leader
+            and not queue.is_saving_locally
+            and (adapters or any(side_files.SLASH in name for name in files))
+        ):
             queue.then(folder, partial(pretrained.complete, folder, files, adapters))
 
     def _gpuckpt_restore_model(self, folder: str, model: Any) -> None:

@@ -9,6 +9,7 @@ import gpuckpt  # before JAX, so that JAX's exit handler is the first of the two
 import gc
 import json
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -140,12 +141,28 @@ def train_until_one_gets_a_signal(folder, me):
     assert step == 5 and manager.steps() == [4, 5]
 
 
+def resume_on_a_replaced_host(folder, me):
+    def state(scale):
+        return {"whole": spread(scale * LARGE, P()), "by device": spread(scale * SMALL, P("device"))}
+
+    local = folder / f"host-{me}"
+    with gpuckpt.CheckpointManager(folder / "tiered", every=10, local=local, group="jax") as manager:
+        manager.save(1, state(1))
+        manager.wait()
+        if me == 0:
+            shutil.rmtree(local)
+        resumed = manager.restore_latest(state(0))
+    assert (resumed.step, resumed.local) == (1, True)
+    assert_equal(resumed.state, state(1))
+
+
 def first_job(folder, me):
     save_every_sharding(folder, me)
     save_arrays_that_share_memory_in_one_process_only(folder, me)
     save_from_two_gpus_each(folder, me)
     refuse_what_does_not_add_up(folder, me)
     train_until_one_gets_a_signal(folder, me)
+    resume_on_a_replaced_host(folder, me)
     # A process that holds all of an array needs no group.
     gpuckpt.save(folder / f"alone-{me}", spread(SMALL, P(None, "device")))
     barrier("idle")

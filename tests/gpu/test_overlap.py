@@ -125,6 +125,21 @@ def test_a_manager_overlaps_every_save(gpu, tmp_path):
         assert_holds(tmp_path / f"step-{step}", wanted[step])
 
 
+def test_a_torn_snapshot_reaches_neither_a_local_tier_nor_its_run_directory(gpu, tmp_path):
+    training, options = Training(gpu), {"every": 1, "local": tmp_path / "local", "overlap": True}
+    sound = training.values()
+    with saver(HOST) as own, gpuckpt.CheckpointManager(tmp_path / "run", saver=own, **options) as manager:
+        manager.save(1, training.state).wait()
+        with gpu.lazy_drains():
+            pending = manager.save(2, training.state)
+            with computing(gpu):
+                training.model[0].weight.data.view(torch.int32).view(-1)[-1] ^= 1
+        with pytest.raises(gpuckpt.CheckpointError, match="changed while overlap=True"):
+            pending.wait()
+    for place in ("local", "run"):
+        assert_holds(tmp_path / place, sound)
+
+
 @pytest.mark.parametrize("where", ["first", "last"])
 def test_a_write_through_data_fails_the_save_by_its_key_and_leaves_the_old_checkpoint(gpu, tmp_path, where):
     training = Training(gpu)

@@ -164,3 +164,29 @@ def overlapped(folder, writes):
 @pytest.mark.parametrize("writes", [False, True])
 def test_saves_are_overlapped_unless_the_forward_pass_writes_to_a_parameter(tmp_path, writes):
     assert run(1, overlapped, tmp_path, writes) == [([] if writes else ["step-2", "step-3"], [])]
+
+
+def with_a_local_tier(folder):
+    settings = {"interval": 4, "local": str(folder / f"node-{dist.get_rank()}"), "local_every": 3}
+    Engine(folder / "run", **settings, async_mode="disabled").train(7)
+    assert resume(folder / "run", 8, settings) == (6, expected := unbroken(folder / "none", 8))
+    assert resume(folder / "run", 8, settings) == (8, expected)
+
+
+def test_a_run_resumes_from_each_nodes_local_step_until_its_own_is_newer(tmp_path):
+    run(2, with_a_local_tier, tmp_path)
+    assert sorted(os.listdir(tmp_path / "run")) == ["_local-tier", "step-4", "step-8"]
+
+
+def within_a_budget(folder):
+    engine = Engine(folder, interval=10**6, overhead=0.5)
+    with mock.patch.object(engine.checkpointer, "close"):
+        while len(list(folder.glob("step-*"))) < 2:
+            engine.train(engine.step + 1)
+    weights = engine.train(0)
+    step, resumed = resume(folder, engine.step, {})
+    return step > 1 and (step < engine.step or resumed == weights)
+
+
+def test_a_budget_adds_checkpoints_that_resume(tmp_path):
+    assert run(1, within_a_budget, tmp_path) == [True]

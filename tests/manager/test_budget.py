@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import gpuckpt
 from gpuckpt import CheckpointManager
 from tests.disk import held_back
 from tests.manager.runs import hanging, state_at, steps_in, until
@@ -22,7 +23,7 @@ def clock(monkeypatch):
 
 
 class Loop:
-    """Steps of a second. A save takes `stall` in the call, and adds `drag` to each of the `beside` next steps."""
+    """Steps of a second. A save takes `stall` in the call, and adds `drag` to the `beside` next steps."""
 
     def __init__(self, clock, manager, stall, drag=0.0, beside=1):
         self.clock, self.manager, self.stall, self.drag, self.beside = clock, manager, stall, drag, beside
@@ -103,8 +104,6 @@ def test_a_budget_never_waits_for_the_save_before(tmp_path, clock):
 
 
 def test_a_budget_does_not_wait_for_the_buffers_of_a_slow_run_directory(tmp_path, clock):
-    import gpuckpt
-
     state, run = {"w": np.zeros(12_000)}, tmp_path / "run"
     with (
         gpuckpt.Saver(host_memory=1 << 17) as saver,

@@ -50,24 +50,40 @@ def test_a_slurm_job_that_is_cancelled_waits_for_its_last_save_and_is_not_requeu
 
 
 def test_a_short_soak_loses_no_checkpoint_and_holds_no_more(tmp_path):
-    kills, saves = (72, 300) if FULL else (16, 90)
-    arguments = [
-        "--kills",
-        str(kills),
-        "--saves",
-        str(saves),
-        "--directory",
-        tmp_path,
-        "--json",
-        tmp_path / "j",
-    ]
+    kills, saves = (72, 300) if FULL else (12, 90)
+    sizes = f"--kills {kills} --local-kills {kills} --saves {saves}".split()
+    arguments = [*sizes, "--directory", tmp_path, "--json", tmp_path / "j"]
     command = [sys.executable, "-m", "benchmarks.soak", *arguments]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     assert re.match(rf"{kills} kills .*, [1-9]\d* of them .* no checkpoint lost", result.stdout)
     report = json.loads((tmp_path / "j").read_text())
     assert (report["passed"], report["killed"]["kills"], report["long"]["saves"]) == (True, kills, saves)
-    assert os.listdir(tmp_path) == ["j"]
+    assert report["local"]["resumed locally"] and os.listdir(tmp_path) == ["j"]
+
+
+@pytest.mark.full
+def test_the_benchmark_of_frequent_checkpoints_runs(tmp_path):
+    arguments = [
+        "--scale",
+        "0.5",
+        "--turns",
+        "1",
+        "--seconds",
+        "2",
+        "--kills",
+        "1",
+        "--delays",
+        "0.1",
+        "--directory",
+        ".",
+        "--json",
+        "j",
+    ]
+    command = [sys.executable, "-m", "benchmarks.frequent", *arguments]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+    found = json.loads((tmp_path / "j").read_text())
+    assert {name: len(targets) for name, targets in found.items()} == {"overhead": 4, "resume": 1, "kills": 1}
 
 
 def test_the_soak_sees_one_leaked_object_or_descriptor_per_save():

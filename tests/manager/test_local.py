@@ -6,6 +6,7 @@ import shutil
 import signal
 import stat
 import tempfile
+import threading
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 
 import gpuckpt
 from gpuckpt import CheckpointManager
+from gpuckpt._write import host
 from tests.disk import manifest_of, run_script
 from tests.manager.runs import hanging, make_run, refusing, state_at, steps_in, until
 
@@ -33,7 +35,9 @@ def large(step):
 
 def is_large_at(path, step, **options):
     found = gpuckpt.load(path, **options)
-    return found.keys() == large(0).keys() and all(np.array_equal(found[k], it) for k, it in large(step).items())
+    return found.keys() == large(0).keys() and all(
+        np.array_equal(found[k], it) for k, it in large(step).items()
+    )
 
 
 def warnings_in(caplog):
@@ -71,8 +75,6 @@ def test_a_step_that_is_due_in_both_places_is_walked_and_copied_once(run, local,
         def load_state_dict(self, _):
             raise AssertionError
 
-    from gpuckpt._write import host
-
     state = Counted()
     with (
         mock.patch.object(host, "snapshot", wraps=host.snapshot) as snapshot,
@@ -90,22 +92,26 @@ def test_a_step_that_is_due_in_both_places_is_walked_and_copied_once(run, local,
 
 
 def test_a_run_directory_that_hangs_holds_up_neither_training_nor_local_saves(run, local):
-    with CheckpointManager(run, every=4, keep=2, local=local, local_every=1) as manager:
+    with CheckpointManager(run, every=3, keep=2, keep_every=6, local=local) as manager:
         manager.restore_latest(large(0))
         with hanging(run):
             pendings = [manager.save(step, large(step)) for step in range(1, 14)]
-            until(lambda: manager.stats["checkpoint/recoverable_step"] == 13 and steps_in(local) == [8, 12, 13])
+            until(
+                lambda: manager.stats["checkpoint/recoverable_step"] == 13 and steps_in(local) == [6, 12, 13]
+            )
             assert manager.steps() == [] and manager.stats["checkpoint/durable_step"] == -1
             assert not any(pending.done() for pending in pendings if pending)
         manager.wait()
-        assert manager.steps() == [8, 12] and steps_in(local) == [13]
-    assert is_large_at(run / "step-8", 8) and is_large_at(run / "step-12", 12)
+        assert manager.steps() == [6, 9, 12] and steps_in(local) == [13]
+    assert is_large_at(run / "step-9", 9) and is_large_at(run / "step-12", 12)
 
 
 def test_a_bucket_that_does_not_answer_holds_up_nothing(proxy, local):
-    import threading
-
-    url, options, answers = proxy.bucket.url("run"), {"storage_options": proxy.bucket.options}, threading.Event()
+    url, options, answers = (
+        proxy.bucket.url("run"),
+        {"storage_options": proxy.bucket.options},
+        threading.Event(),
+    )
     with CheckpointManager(url, every=2, local=local, **options) as manager:
         assert manager.restore_latest(large(0)) is None
         proxy.rule = lambda _: answers.wait(120) and None
@@ -208,7 +214,7 @@ def test_steps_must_rise_past_a_local_one(run, local):
     with CheckpointManager(run, every=100, local=local) as manager:
         manager.save(5, state_at(5))
         assert manager.save(5, state_at(6)) is None
-        with pytest.raises(gpuckpt.CheckpointExistsError, match="already at step 5. Steps must rise"):
+        with pytest.raises(gpuckpt.CheckpointExistsError, match=r"already at step 5\. Steps must rise"):
             manager.save(4, state_at(4))
     assert gpuckpt.load(local)["value"] == 5
 

@@ -55,7 +55,11 @@ def train(folder, kind, nodes, last, options=None):
                 manager.wait()
     values = {key: value.tobytes() for key, value in models.values(state).items()}
     resumed = status and (status.step, status.local)
-    return resumed, [str(warning.message) for warning in caught], values | {"own": state["own"].value.tolist()}
+    return (
+        resumed,
+        [str(warning.message) for warning in caught],
+        values | {"own": state["own"].value.tolist()},
+    )
 
 
 def outcome(folder, kind, nodes, last=9, options=None):
@@ -92,7 +96,9 @@ def test_each_node_resumes_from_its_own_folder_and_the_run_directory_is_whole(tm
     begin(tmp_path, kind, nodes, options)
     before = [file_count(tmp_path / f"node-{node}") for node in nodes]
     assert run(len(nodes), train, tmp_path, kind, nodes, 6)[0][:2] == ((6, True), [])
-    fetched = [file_count(tmp_path / f"node-{node}") - count for node, count in zip(nodes, before, strict=True)]
+    fetched = [
+        file_count(tmp_path / f"node-{node}") - count for node, count in zip(nodes, before, strict=True)
+    ]
     assert max(fetched) <= (kind == "fsdp")  # the pack of the optimizer's step counts
     assert outcome(tmp_path, kind, nodes, options=options) == ((6, True), [])
     for node in set(nodes):
@@ -111,7 +117,9 @@ def test_each_node_resumes_from_its_own_folder_and_the_run_directory_is_whole(tm
         pytest.param("hsdp", [0, 1, 2, 3], 0, True, marks=pytest.mark.full),
     ],
 )
-def test_a_replaced_node_gets_replicas_and_its_ranks_own_state_from_the_others(tmp_path, kind, nodes, lost, ring):
+def test_a_replaced_node_gets_replicas_and_its_ranks_own_state_from_the_others(
+    tmp_path, kind, nodes, lost, ring
+):
     begin(tmp_path, kind, nodes)
     shutil.rmtree(tmp_path / f"node-{lost}")
     assert outcome(tmp_path, kind, nodes, options={"ring": ring}) == ((6, True), [])
@@ -185,7 +193,10 @@ def save_unequal_replicas(folder, step):
 
 @pytest.mark.parametrize("step", [3, 4], ids=["local", "both"])
 def test_replicas_that_differ_are_saved_nowhere(tmp_path, step):
-    assert all(isinstance(it, gpuckpt.UnsupportedStateError) for it in errors(2, save_unequal_replicas, tmp_path, step))
+    assert all(
+        isinstance(it, gpuckpt.UnsupportedStateError)
+        for it in errors(2, save_unequal_replicas, tmp_path, step)
+    )
     assert not list(tmp_path.glob("*/step-*/zarr.json"))
 
 

@@ -58,7 +58,7 @@ def job(tmp_path):
 @pytest.mark.parametrize("last", [3, 10, 23])
 def test_the_newest_step_resumes_and_says_where_it_was(job, last):
     job.train(last)
-    assert job.resumed() == job.resumed(step=last)[:1] + (True, last) == (last, True, last)
+    assert job.resumed() == (last, True, last) and job.resumed(step=last) == (last, last != 10, last)
     shutil.rmtree(job.local)
     assert job.resumed() == ((last // 10 * 10, False, last // 10 * 10) if last >= 10 else None)
 
@@ -208,5 +208,8 @@ def test_a_local_step_with_nan_names_the_last_finite_one(job):
     with job.manager() as manager:
         manager.save(10, state_at(1.0))
         manager.save(11, state_at(np.nan))
-    with pytest.warns(UserWarning, match=r"step-11 in .*local holds NaN.*step=10\)"), job.manager() as manager:
+    with (
+        pytest.warns(UserWarning, match=r"step-11 in .*local holds NaN.*step=10\)"),
+        job.manager() as manager,
+    ):
         assert manager.restore_latest(state_at(0.0)).step == 11

@@ -47,6 +47,7 @@ class ManagedTier:
         self.folder, self._group = LocalFolder(folder), group
         self._directory, self._timeline, self._saver, self._costs = directory, timeline, saver, costs
         self._tag, self._is_tagged, self._tagging = uuid.uuid4().hex, False, threading.Lock()
+        self._passing: int | None = None  # an owed step that no rule would keep for long
         self.run_is_behind = False
         """Whether the next local step must go to the run directory too."""
 
@@ -73,8 +74,8 @@ class ManagedTier:
         # Anything but the newest local step is a step back, after which no later one may count.
         goes_on = local is not None and resumed.is_newest
         self._tag, self._is_tagged = local.record.tag if local and goes_on else uuid.uuid4().hex, goes_on
-        lost = {step for step, _ in local.record.follows if step > resumed.durable} if local else set()
-        self.run_is_behind = bool(resumed.later or lost.difference(tier.owed))
+        last_due = max(step for step, _ in local.record.follows) if local else -1
+        self.run_is_behind = bool(resumed.later) or (last_due > resumed.durable and last_due not in tier.owed)
         self._timeline.anchor()  # these two are read now, and kept
         self._timeline.lineage_at(0)
         # If the folder is taken, its job is alive and will put these steps in the run directory by itself.
@@ -143,6 +144,11 @@ class ManagedTier:
 
         self._in_background(path, step_save, copy)
 
+    def owe(self, step: int, *, lasting: bool) -> None:
+        """Keep a local step until the run directory has it, or has a successor that would push it out."""
+        still_owed = [n for n in self.tier.owed if n > self._timeline.newest and n != self._passing]
+        self.tier.owed, self._passing = [*still_owed, step], None if lasting else step
+
     def tidy(self) -> None:
         if "tier" in vars(self):
             self.tier.tidy(self._timeline.newest)
@@ -168,7 +174,7 @@ class ManagedTier:
                     timeline.make_way(onward, keep_old=False)
 
             following = Onward(run.path(step), onward.id, onward, prepare)
-        observer = _LocalStepSave(self, timeline, step, record.owed, self._costs)
+        observer = _LocalStepSave(self, timeline, step, onward, self._costs)
         try:
             pending = self.tier.save(
                 self._saver,
@@ -206,13 +212,19 @@ class _Chore:
 
 
 class _LocalStepSave(_Chore):
-    def __init__(self, managed: ManagedTier, timeline: Timeline, step: int, owed: bool, costs: Costs) -> None:
+    def __init__(
+        self, managed: ManagedTier, timeline: Timeline, step: int, onward: StepSave | None, costs: Costs
+    ) -> None:
         super().__init__(timeline)
-        self._managed, self._step, self._owed, self._costs = managed, step, owed, costs
+        self._managed, self._step, self._onward, self._costs = managed, step, onward, costs
         self.work: Work = costs.begin(local=True)
 
     def ended(self, report: SaveReport | None, error: BaseException | None) -> BaseException | None:
-        error = self._managed.tier.ended(self._step, report, error, owed=self._owed)
+        if self._onward and report is not None:
+            self._managed.owe(self._step, lasting=self._onward.is_lasting)
+        error = self._managed.tier.ended(self._step, report, error)
+        if self._onward:  # that save meets any other failure too, and reports it
+            error = None
         if report is not None:
             self._costs.saved(self._step, self.work, report, local=True)
         elif error is not None:

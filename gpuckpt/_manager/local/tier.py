@@ -12,6 +12,7 @@ from ..._core.errors import CheckpointError, CheckpointExistsError, StorageError
 from ..._core.process import shielded
 from ..._read.root import inventory
 from ..._state.walk import Capture
+from ..._store.mounts import mount_of
 from ..._store.scratch import ScratchStore, check_room
 from ..._write.coordinator import Coordinator, Single
 from ..._write.local_job import LocalJob, RelayedJob
@@ -24,7 +25,6 @@ from .folder import Record
 from .nodes import Nodes
 
 _log = logging.getLogger("gpuckpt")
-_MOST_OWED = 2  # when the run directory lags further, a crash loses the oldest
 
 
 class Onward(NamedTuple):
@@ -44,6 +44,7 @@ class LocalTier:
         self.nodes, self._folder = nodes, nodes.folder
         self._group = None if writes_alone else nodes.group
         self._planner: Any = None
+        self._in_memory = mount_of(self._folder.path).is_memory
         self.is_open = self._has_warned = False
         self.newest = -1  # the newest step that is whole here
         self.owed: list[int] = []  # ascending, the steps that stay until the run directory has them
@@ -106,7 +107,7 @@ class LocalTier:
 
     def tidy(self, durable: int = -1) -> None:
         """Delete what is no longer of use, given the run directory's newest step."""
-        kept = {n for n in (self.newest,) if n >= durable} | {n for n in self.owed if n > durable}
+        kept = {n for n in self.owed if n > durable} | ({self.newest} if self.newest >= durable else set())
         self._folder.delete(lambda step: step <= self._settled and step not in kept)
 
     def save(
@@ -150,7 +151,9 @@ class LocalTier:
                 follower = RelayedJob(outline, captured, resources, following, result, resolve)
             pending = PendingSave(store.path, started, observer)
             admit = partial(self._admit, resources)
-            job = LocalJob(request, captured, resources, own, pending, self, admit, follower)
+            job = LocalJob(
+                request, captured, resources, own, pending, self, admit, follower, in_memory=self._in_memory
+            )
         except BaseException as error:
             for coordinator in filter(None, (own, following)):
                 coordinator.end(error, lambda: None)  # or the other ranks would wait for this one
@@ -179,13 +182,13 @@ class LocalTier:
         check_room(self._folder.path, writers * sum(sizes), writers * sum(sizes[resources.pool.idle :]))
 
     def ended(
-        self, step: int, report: SaveReport | None, error: BaseException | None, *, owed: bool = False
+        self, step: int, report: SaveReport | None, error: BaseException | None
     ) -> BaseException | None:
         """A save's observer calls this, and then `tidy`. Return any error but the folder's own."""
         if report is not None:
-            self.owed, self.newest = [*self.owed, *[step] * owed][-_MOST_OWED:], step
+            self.newest = step
         self._settled = step
         if isinstance(error, StorageError | CheckpointExistsError):
             self._warn(str(error))
             return None
-        return None if owed else error  # the save to the run directory meets it too
+        return error
