@@ -55,6 +55,7 @@ nav:
       - quickstart.md
   - Guides:
       - guides/training-loop.md
+      - guides/frequent.md
       - guides/stalls.md
       - guides/write-less.md
       - guides/resume.md
@@ -87,6 +88,7 @@ nav:
       - reference/restoring.md
       - reference/reading.md
       - reference/manager.md
+      - reference/frequent.md
       - reference/ranks.md
       - gpu.md
       - reference/storage.md
