@@ -34,7 +34,7 @@ def print_json(document: object) -> None:
 
 
 def _escaped(text: str) -> str:
-    """Formatter out control characters, and those that stdout's encoding lacks."""
+    """Escape control characters, and those that stdout's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 

@@ -187,7 +187,7 @@ def _check_boxes(arrays: list[Array], boxes: _Infos, array: Int64Array, offset: 
     """Each stored box fits its array, and has its bytes to itself."""
     stored = array != NOWHERE
     index, array, start = boxes.which[stored], array[stored], offset[stored]
-    for pair in np.unique(index * len(arrays) + array).tolist():
+    for pair in set((index * len(arrays) + array).tolist()):  # `np.unique` would import numpy.ma
         box, (dtype, grid, _) = boxes.distinct[pair // len(arrays)], arrays[pair % len(arrays)]
         if dtype != box.dtype or (len(grid.shape) != 1 and grid.shape != box.shape):
             raise _ManifestError("has a tensor in an array of another dtype or shape")

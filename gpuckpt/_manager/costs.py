@@ -23,10 +23,11 @@ class Costs:
         self._counts = {False: 0, True: 0}  # by whether they were local
         self._durable = self._recoverable = -1, self._called  # a step, and when training was there
 
-    def enter(self) -> None:
-        """At the start of each call of the training loop."""
-        for pace in self._paces:
-            self._called = pace.tick()
+    def enter(self, *, is_repeat: bool) -> None:
+        """At the start of each call of the training loop, which may make several for one step."""
+        self._called = time.monotonic()
+        for pace in () if is_repeat else self._paces:
+            pace.tick()
 
     def begin(self, *, local: bool) -> Work:
         """This call starts a save. With a local tier, the budget pays for that tier alone."""

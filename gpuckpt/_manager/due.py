@@ -16,19 +16,27 @@ class Reasons(NamedTuple):
 
 
 class Due:
-    def __init__(self, schedule: Schedule, best: Best | None, listener: Listener, ranks: Ranks) -> None:
-        self.schedule, self._listener, self._ranks = schedule, listener, ranks
+    def __init__(
+        self,
+        schedule: Schedule,
+        local_schedule: Schedule,
+        best: Best | None,
+        listener: Listener,
+        ranks: Ranks,
+    ) -> None:
+        self.schedule, self.local_schedule = schedule, local_schedule
+        self.listener, self._ranks = listener, ranks
         self.evaluations = Evaluations(best) if best else None
         self._last_save = time.monotonic()
 
     def reasons(self, step: int, new: bool, metrics: object, metadata: object) -> Reasons:
         seconds, evaluations = self.schedule.seconds, self.evaluations
-        signalled, periodic, late = self._listener.heard, self.schedule.includes(step), self.seconds_left <= 0
+        signalled, periodic, late = self.listener.heard, self.schedule.includes(step), self.seconds_left <= 0
         is_new_score, is_evaluation = (
             evaluations.observe(step, metrics, metadata) if evaluations else (False, False)
         )
         scored = is_evaluation if new else is_new_score
-        if self._listener.signals or seconds is not None:
+        if self.listener.signals or seconds is not None:
             signalled, late, scored = self._ranks.any_of(signalled, late, scored)
         elif evaluations:
             scored = not (new and periodic) and any(self._ranks.any_of(scored))

@@ -3,9 +3,7 @@
 import os
 import sys
 import warnings
-from collections import ChainMap
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from inspect import signature
@@ -13,30 +11,26 @@ from typing import Any, Self, SupportsIndex, cast
 
 from .._api.restore import RestoreStatus, watch_for_unread
 from .._api.save import Saver
-from .._core.errors import CheckpointError, printable
-from .._core.process import Owner, shielded
+from .._core.process import shielded
 from .._state.literals import literals_in_call
 from .._state.structure import follow_loaders
 from .._store import open_run
 from .._write.options import PathLike, SaveOptions, check_save_options
-from .._write.pending import PendingSave, outstanding, raise_earlier_failure, take_failure
-from .._write.request import BaseIfAny
+from .._write.pending import PendingSave
 from .budget import Budget, parse_overhead
 from .costs import Costs
-from .directory import STEP_FILE, RunDirectory, step_file
+from .directory import STEP_FILE, RunDirectory
 from .due import Due
-from .generators import GENERATORS_FILE, generators_file, restore_generators
+from .generators import GENERATORS_FILE, restore_generators
 from .history import History, metrics_of
-from .lineage import Lineage
 from .local.folder import RECORD_FILE, resolve
 from .local.managed import ManagedTier
-from .policy import Metrics, Retention, parse_metrics, parse_schedules, parse_step
+from .policy import Retention, parse_schedules, parse_step
 from .ranks import ranks_of
-from .replacing import plan_replacement
 from .resume import resume
+from .saving import Saving
 from .signals import Listener, parse_signals
-from .stale import Staleness
-from .timeline import StepSave, Timeline
+from .timeline import Timeline
 
 
 class CheckpointManager:
@@ -107,7 +101,7 @@ class CheckpointManager:
         **save_options: Any,
     ) -> None:
         share = parse_overhead(overhead)
-        schedule, self._local_schedule = parse_schedules(every, every_seconds, share, local, local_every)
+        schedule, local_schedule = parse_schedules(every, every_seconds, share, local, local_every)
         self._retention = Retention.parse(keep, keep_every, keep_best)
         signals = parse_signals(on_signal)
         # With none of these it may be a manager that only reads, and needs no buffers.
@@ -115,7 +109,7 @@ class CheckpointManager:
         if saver is not None and not isinstance(saver, Saver):
             raise TypeError(f"saver takes a gpuckpt.Saver, not {type(saver).__name__}")
         _check_options(save_options, incremental, local is not None)
-        self._options, self._incremental = save_options, incremental
+        self._options = save_options
         self._saver, self._owns_saver = saver or Saver(), saver is None
         storage_options = save_options.get("storage_options")
         run = open_run(directory, storage_options)
@@ -124,7 +118,6 @@ class CheckpointManager:
         )
         self._ranks = ranks_of(save_options.get("group"))
         self._timeline = Timeline(self._directory, self._retention, self._ranks)
-        self._staleness = Staleness()
         self._costs = Costs(Budget(share, self._ranks) if share else None, has_local=local is not None)
         self._local = None
         if local is not None:
@@ -132,12 +125,16 @@ class CheckpointManager:
             self._local = ManagedTier(
                 folder, group, self._directory, self._timeline, self._saver, self._costs
             )
-        self._metadata: dict[Any, Any] = {}  # of the step last saved or restored
-        self._highest_seen: int | None = None  # a step above this is new, with no need to list
-        self._writer: Owner | None = None
-        self._closed = self._preempted = self._prepared = self._has_claimed = False
-        self._listener = Listener(signals)
-        self._due = Due(schedule, self._retention.best, self._listener, self._ranks)
+        self._closed, self._listener = False, Listener(signals)
+        self._saving = Saving(
+            self._timeline,
+            Due(schedule, local_schedule, self._retention.best, self._listener, self._ranks),
+            self._costs,
+            self._saver,
+            save_options,
+            self._local,
+            incremental=incremental,
+        )
 
     def __repr__(self) -> str:
         return f"<CheckpointManager of {self._directory.run.store.path!r}>"
@@ -206,7 +203,7 @@ class CheckpointManager:
     @property
     def preempted(self) -> bool:
         """Whether a signal has come, and the save that it asked for is durable."""
-        return self._preempted
+        return self._saving.preempted
 
     @property
     def stats(self) -> dict[str, float]:
@@ -266,213 +263,9 @@ class CheckpointManager:
             assert manager.steps() == [1, 2] and manager.best_step == 1
             ```
         """
-        self._check_open()
-        number = parse_step(step)
-        self._costs.enter()
-        try:
-            return self._save_if_due(number, state, metrics, metadata, force)
-        finally:
-            self._costs.leave()
-
-    def _save_if_due(
-        self, number: int, state: object, metrics: object, metadata: object, force: bool
-    ) -> PendingSave | None:
-        new = (self._highest_seen is not None and number > self._highest_seen) or self._is_new(number)
-        signalled, scheduled, scored = self._due.reasons(number, new, metrics, metadata)
-        asked = force or scored
-        if not new and (asked or signalled):
-            self._wait_for_work()
-            new = self._is_new(number)  # it is new again if its save has failed
-        if new and not (asked or signalled or scheduled):
-            if not self._is_extra_save_due(number):
-                self._prepare(state)
-                return None
-            if self._local and not self._local.run_is_behind:
-                self._save_locally(number, state, metadata)
-                return None
-        if new or asked:
-            options = self._options_for(metadata, replacing=not new)
-            numbers = self._gather_metrics(metrics, metadata, signalled)
-            local = self._open_local(number) if new and not signalled else None
-            if local is None:
-                self._become_writer(number)
-            if new:
-                return self._save(number, state, numbers, options, signalled, local=local)
-            best = self._retention.best
-            if plan := plan_replacement(self._directory, self._ranks, number, state, numbers, best, force):
-                options |= plan.options
-                return self._save(number, state, plan.metrics, options, signalled, keep_old=plan.keep_old)
-        if signalled:  # this step is durable already
-            self._mark_preempted()
-            self._raise_failure()
-        else:
-            self._prepare(state)
-        return None
-
-    def _is_extra_save_due(self, step: int) -> bool:
-        """Whether `local_every` or the budget asks for a save. With a local tier, it is a local one."""
-        budget, local, schedule = self._costs.budget, self._local, self._due.schedule
-        if local and step <= self._timeline.local:
-            return False
-        if self._local_schedule.includes(step):
-            return True
-        if budget is None:
-            return False
-        steps_left = min(schedule.steps_left(step), self._local_schedule.steps_left(step))
-        return budget.is_due(self._would_wait, steps_left, self._due.seconds_left)
-
-    def _would_wait(self) -> bool:
-        if self._local:
-            return self._local.would_wait()
-        return not all(pending.done() for pending in outstanding(self._saver._resources()))
-
-    def _open_local(self, step: int) -> ManagedTier | None:
-        """The local tier, if this step can go there."""
-        if self._local is None or step <= self._timeline.local:
-            return None
-        self._check_process()
-        if not self._local.open(step):
-            return None
-        self._writer = self._writer or Owner()
-        return self._local
-
-    def _save_locally(self, step: int, state: object, metadata: object) -> None:
-        options = self._options_for(metadata, replacing=False)
-        if local := self._open_local(step):
-            self._add_step_file(options, {}, self._timeline.lineage_at(step))
-            local.save(step, state, options, None)
-            self._highest_seen = max(step, self._highest_seen or 0)
-            raise_earlier_failure(list(self._timeline.saves()), None)
-
-    def _add_step_file(self, options: dict[str, Any], metrics: Metrics, lineage: Lineage) -> None:
-        if self._ranks.is_leader:
-            options["files"] = {**(options.get("files") or {}), **step_file(metrics, lineage)}
-
-    def _prepare(self, state: object) -> None:
-        """Make the buffers at the first call that is not due, when the optimizer has made its state."""
-        if not self._prepared and self._writer is None:
-            self._prepared = True
-            with suppress(Exception):  # the state may not be whole yet, and a save would say so
-                self._saver.prepare(state, **self._options)
-
-    def _check_open(self) -> None:
         if self._closed:
             raise ValueError("this CheckpointManager is closed")
-
-    def _is_new(self, step: int) -> bool:
-        def look_up() -> tuple[bool, int, float | None]:
-            newest = self._timeline.refresh() if self._writer is None else self._timeline.newest
-            return (
-                self._timeline.is_new(step),
-                newest,
-                self._age(newest) if self._highest_seen is None else None,
-            )
-
-        new, newest, age = self._ranks.broadcast(look_up)
-        self._highest_seen = max(newest, self._highest_seen or 0)
-        self._due.saved(age)
-        return new
-
-    def _age(self, step: int) -> float | None:
-        wanted = step >= 0 and self._due.schedule.seconds is not None and self._ranks.is_leader
-        return self._directory.age(step) if wanted else None
-
-    def _options_for(self, metadata: object, *, replacing: bool) -> dict[str, Any]:
-        options = dict(self._options)
-        if replacing and self._metadata:
-            options["metadata"] = {**(options.get("metadata") or {}), **self._metadata}
-        if metadata is not None:
-            if not isinstance(metadata, Mapping):
-                raise TypeError(f"metadata must be a dict, not {type(metadata).__name__}")
-            options["metadata"] = {**(options.get("metadata") or {}), **metadata}
-        return options
-
-    def _gather_metrics(self, metrics: object, metadata: object, signalled: bool) -> Metrics:
-        best = self._retention.best
-
-        def local() -> dict[str, float]:
-            numbers = {} if metrics is None else parse_metrics(metrics)
-            score = best.score(metadata) if best else None
-            return numbers if best is None or score is None else {best.metric: score} | numbers
-
-        if not best:
-            return local()
-        # In a pipeline only the last stage knows the loss. The lowest rank with a value gives it.
-        numbers: Metrics = self._ranks.reduce(local, lambda every: dict(ChainMap(*every)))
-        # A misspelled name would rank no step, and have the best ones deleted.
-        if numbers and best.metric not in numbers and not signalled:
-            raise ValueError(
-                f"keep_best ranks by {best.metric!r}, but metrics has only {list(numbers)}; pass that "
-                "one, or no metrics for a step that is not to be ranked"
-            )
-        return numbers
-
-    def _save(
-        self,
-        step: int,
-        state: object,
-        metrics: Metrics,
-        options: dict[str, Any],
-        signalled: bool,
-        *,
-        keep_old: bool = False,
-        local: ManagedTier | None = None,
-    ) -> PendingSave:
-        timeline = self._timeline
-        base = timeline.newest if self._incremental and timeline.newest >= 0 else None
-        if base is not None:
-            options["base"] = BaseIfAny(self.path(base))
-        evidence = self._staleness.look(step, state)
-        tidy = self._local.tidy if self._local else None
-        step_save = StepSave(timeline, step, base, self._staleness, evidence, self._costs, tidy)
-        step_save.is_lasting = self._retention.may_keep(step, metrics)
-        self._add_step_file(options, metrics, step_save.lineage)
-        self._highest_seen = max(step, self._highest_seen or 0)
-        try:
-            if local:
-                pending = local.save(step, state, options, step_save)
-                assert pending is not None
-            else:
-                timeline.make_way(step_save, keep_old=keep_old)
-                pending = self._saver._start(
-                    self.path(step),
-                    state,
-                    cast(SaveOptions, options),
-                    block=signalled,
-                    observer=step_save,
-                    id=step_save.id,
-                    joined_files=partial(generators_file, self._ranks),
-                )
-            if self._local:
-                raise_earlier_failure(list(timeline.saves()), pending)
-        finally:
-            if step_save in timeline.saves().values() or step_save.durable:  # it has gone ahead
-                self._due.saved(step_save.work.age)
-                self._metadata = dict(options.get("metadata") or {})
-                if self._local:
-                    self._local.run_is_behind = False
-            else:
-                shielded(step_save.finish)
-                step_save.work.end()
-            if signalled and step_save.durable:
-                self._mark_preempted()
-        if step_save.warning:
-            warnings.warn(step_save.warning, stacklevel=4)
-        return pending
-
-    def _check_process(self) -> None:
-        if self._writer is not None and not self._writer.is_here:
-            where = printable(self._directory.run.store.path)
-            raise CheckpointError(f"the manager that writes to {where} belongs to the parent process")
-
-    def _become_writer(self, step: int) -> None:
-        self._check_process()
-        if not self._has_claimed:
-            self._timeline.claim(step)
-            self._writer, self._has_claimed = self._writer or Owner(), True
-
-    def _mark_preempted(self) -> None:
-        self._preempted, self._listener.heard = True, False
+        return self._saving.call(parse_step(step), state, metrics, metadata, force)
 
     def restore_latest(
         self,
@@ -524,51 +317,28 @@ class CheckpointManager:
             raise ValueError("a collective manager restores with its own group; to read alone, make another")
         if not isinstance(rng, bool | None):
             raise TypeError(f"rng takes True, False or None, not {rng!r}")
-        self._wait_for_work()
+        self._saving.wait()
         follow_loaders(state)
         ranks = ranks_of(options.get("group"))
         resumed = resume(
             self._directory, ranks, state, wanted, options, self._local.find() if self._local else None
         )
         status = resumed.status
-        at = self._highest_seen = -1 if status is None or status.step is None else status.step
+        at = -1 if status is None or status.step is None else status.step
         directory = self._local.folder.directory if self._local and resumed.local else self._directory
         if status is not None:
             # With the same draws, a run would meet the same NaN again.
             as_before = not (options.get("prefix") or status.unexpected or self._timeline.diverged)
             if as_before if rng is None else rng:
                 resumed.warnings.extend(restore_generators(directory, ranks, at))
-        self._timeline.move_to(resumed.durable, resumed.later)
-        self._due.saved(self._age(resumed.durable))
-        self._staleness = Staleness()
-        self._timeline.forget_divergence()
-        if status is not None:
-            self._metadata = dict(status.metadata)
-            if evaluations := self._due.evaluations:
-                evaluations.start_at(
-                    at, scored=self._ranks.broadcast(partial(self._is_ranked, directory, at))
-                )
             watch_for_unread(status, state, literals)
-            if self._will_save and self._writer is None:
+            if self._will_save and not self._saving.has_begun:
                 self._saver._resources().warm_up_like(partial(directory.graph, at), self._ranks.size)
-        self._costs.restored(at, resumed.durable)
-        if self._local and not self._closed and self._local.go_on_from(resumed):
-            self._writer = self._writer or Owner()
+        if not self._closed:
+            self._saving.go_on_from(resumed, at, directory)
         for text in resumed.warnings:
             warnings.warn(text, stacklevel=2)
         return status
-
-    def _is_ranked(self, directory: RunDirectory, step: int) -> bool:
-        info, best = directory.info(step), self._retention.best
-        return bool(info and best and best.rank({step: info.metrics}))
-
-    def _wait_for_work(self) -> None:
-        if self._writer is None or self._writer.is_here:  # a forked child has none of the threads
-            self._timeline.wait()
-
-    def _raise_failure(self) -> None:
-        if failure := take_failure(list(self._timeline.saves())):
-            raise failure
 
     def fence(self) -> None:
         """Wait until overlapped saves have read their tensors, as `PendingSave.fence` does.
@@ -595,8 +365,8 @@ class CheckpointManager:
             ```
         """
         with self._costs.waiting():
-            self._wait_for_work()
-        self._raise_failure()
+            self._saving.wait()
+        self._saving.raise_failure()
 
     def close(self) -> None:
         """Wait as `wait` does, and then give up the write lock, the signals and the buffers.
@@ -626,13 +396,13 @@ class CheckpointManager:
 
         self._closed = True
         try:
-            if self._writer is None or self._writer.is_here:
+            if self._saving.is_here:
                 with self._costs.waiting():
                     shielded(finish)
         finally:
             # Last, so that a second signal does not cut the last save short.
             self._listener.close()
-        self._raise_failure()
+        self._saving.raise_failure()
 
     def __enter__(self) -> Self:
         return self

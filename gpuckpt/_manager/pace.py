@@ -80,14 +80,14 @@ class Pace:
         self.elapsed += self.unticked
         self._called = None
 
-    def tick(self) -> float:
-        """At the start of each call. Return the time."""
+    def tick(self) -> None:
+        """At the start of each step's first call."""
         now = time.monotonic()
         last, self._called, stall, self._stall = self._called, now, self._stall, 0.0
         works = [work for work in self._works if last is not None and work.ended > last]
         self._works = [work for work in self._works if work.ended > now]
         if last is None:
-            return now
+            return
         self.elapsed += now - last
         if not works:
             if self._is_warm and not stall:  # the first step compiles and allocates
@@ -101,7 +101,6 @@ class Pace:
             self.drag_of[works[-1]] = self.drag_of.get(works[-1], 0.0) + drag
             self._quiet_owed = min(self._quiet_owed + _QUIET_SHARE, _QUIET_STEPS)
         self._is_warm = True
-        return now
 
     def add(self, work: Work) -> None:
         self._works.append(work)

@@ -30,8 +30,8 @@ class Timeline:
     """Every rank has one, but only the leader changes the directory."""
 
     def __init__(self, directory: RunDirectory, retention: Retention, ranks: Ranks) -> None:
-        self._directory, self._ranks, self._maintenance = directory, ranks, Maintenance(directory, retention)
-        self._retention = retention
+        self.directory, self.ranks, self._maintenance = directory, ranks, Maintenance(directory, retention)
+        self.retention = retention
         self._lineage: Lineage | None = None  # found at the first save, and again after each restore
         self.current = -1  # the step that was last restored, or durably saved
         self.newest = -1  # the newest durable step, apart from those that were rolled back
@@ -60,9 +60,9 @@ class Timeline:
 
     def refresh(self) -> int:
         """Learn the newest step from the directory."""
-        steps = self._directory.steps()
+        steps = self.directory.steps()
         if not steps:  # another tool's count, but not those above the one that was restored
-            steps = [n for n in self._directory.foreign_steps() if self.current < 0 or n <= self.current]
+            steps = [n for n in self.directory.foreign_steps() if self.current < 0 or n <= self.current]
         self.newest = max(set(steps) - self._rolled_back, default=-1)
         return self.newest
 
@@ -76,7 +76,7 @@ class Timeline:
     def anchor(self) -> Anchor:
         """The newest durable step. Only rank 0 knows its id."""
         if self._anchor is None:
-            self._anchor = self._directory.anchor(self.newest if self._ranks.is_leader else -1)
+            self._anchor = self.directory.anchor(self.newest if self.ranks.is_leader else -1)
         return self._anchor
 
     def anchors(self) -> list[Anchor]:
@@ -86,17 +86,17 @@ class Timeline:
 
     def topic(self, what: str) -> str:
         """For collectives in the background. The first call is itself a collective."""
-        self._name = self._name or self._ranks.broadcast(lambda: uuid.uuid4().hex)
+        self._name = self._name or self.ranks.broadcast(lambda: uuid.uuid4().hex)
         return f"{what} {self._name}"
 
     def lineage_at(self, step: int) -> Lineage:
         """What a save of this step records."""
 
         def find() -> dict[str, Any]:
-            return lineage_after(self._directory, self.newest, restored=self.current == self.newest).to_json()
+            return lineage_after(self.directory, self.newest, restored=self.current == self.newest).to_json()
 
-        self._lineage = self._lineage or Lineage.from_json(self._ranks.broadcast(find))
-        return self._lineage.at(step, self._retention)
+        self._lineage = self._lineage or Lineage.from_json(self.ranks.broadcast(find))
+        return self._lineage.at(step, self.retention)
 
     def forget_divergence(self) -> None:
         """After a `NaNError` was raised and the loop restored, drop those of the saves that followed."""
@@ -124,7 +124,7 @@ class Timeline:
             if is_own
             else "Call restore_latest first and go on from its step, or use another directory"
         )
-        where = printable(self._directory.run.store.path)
+        where = printable(self.directory.run.store.path)
         return CheckpointExistsError(
             f"cannot save step {step}: {where} is already at step {latest}. {advice}"
         )
@@ -141,7 +141,7 @@ class Timeline:
             shielded(partial(self._maintenance.claim, check))
             return self.newest, uuid.uuid4().hex
 
-        newest, name = self._ranks.broadcast(claim)
+        newest, name = self.ranks.broadcast(claim)
         if not self._name:  # otherwise saves are running, and know better
             self.newest, self._name = newest, name
 
@@ -149,7 +149,7 @@ class Timeline:
         """As `claim`, for rank 0 alone, once later steps may be on their way."""
 
         def check() -> int:
-            if (newest := max(set(self._directory.steps()) - self._rolled_back, default=-1)) > step:
+            if (newest := max(set(self.directory.steps()) - self._rolled_back, default=-1)) > step:
                 raise self._too_late(step, newest, is_own=False)
             return newest
 
@@ -165,7 +165,7 @@ class Timeline:
             pruning.wait()
         if step in self._rolled_back:
             self.wait_for_saves()  # one of them may be moving it
-        if not self._ranks.is_leader:
+        if not self.ranks.is_leader:
             return
         in_the_way = keep_old or step in self._rolled_back
         with suppress(StorageError):  # if it lasts, the save will tell of it
@@ -173,9 +173,7 @@ class Timeline:
         if in_the_way:
             # Raising here would leave the other ranks waiting in the save, so let the save itself fail.
             with (
-                nullcontext()
-                if self._ranks.alone
-                else tolerated(f"set aside {self._directory.run.path(step)}")
+                nullcontext() if self.ranks.alone else tolerated(f"set aside {self.directory.run.path(step)}")
             ):
                 shielded(partial(step_save.displace, self._maintenance))
 
@@ -190,17 +188,17 @@ class Timeline:
                 self._rolled_back -= {old}
             self._maintenance.check_newest(step)
             fault, names = step_save.evidence
-            if names and 0 <= self.current < step and self._directory.has(self.current):
+            if names and 0 <= self.current < step and self.directory.has(self.current):
                 with tolerated(f"compare step {step} with the step before"):
-                    before, after = map(self._directory.source, (self.current, step))
+                    before, after = map(self.directory.source, (self.current, step))
                     fault = step_save.staleness.compare(names, before, after)
             return fault
 
         self._maintenance.history.forget(step)
-        recently_used.append(self._directory.run.path(step))
+        recently_used.append(self.directory.run.path(step))
         self.newest, self._anchor = step, (step, step_save.id)
         self._rolled_back -= {step}
-        fault = self._ranks.broadcast(finalize, self.topic("finalize"))
+        fault = self.ranks.broadcast(finalize, self.topic("finalize"))
         self.current, self._rolled_back = step, frozenset()
         return fault
 
@@ -213,10 +211,10 @@ class Timeline:
 
         def work() -> None:
             try:
-                with tolerated(f"delete the old steps in {self._directory.run.store.path}"):
+                with tolerated(f"delete the old steps in {self.directory.run.store.path}"):
                     if together:
-                        self._ranks.broadcast(prune, self.topic("prune"))
-                    elif self._ranks.is_leader and not self._rolled_back:
+                        self.ranks.broadcast(prune, self.topic("prune"))
+                    elif self.ranks.is_leader and not self._rolled_back:
                         prune()
             finally:
                 then()

@@ -58,7 +58,7 @@ class Loop:
         return self
 
     def check_none_is_scheduled(self):
-        assert not self.manager._due.schedule.includes(self.step + 1), "that save would have to wait"
+        assert not self.manager._saving._due.schedule.includes(self.step + 1), "that save would have to wait"
 
     def share(self, after=0):
         saves = [step for step in self.saved if step > after]
@@ -92,6 +92,18 @@ def test_the_budget_follows_a_cost_that_changes(tmp_path, clock):
         loop = Loop(clock, manager, 0.5).run(50)
         loop.stall = 2
         assert loop.run(400).share(after=300) == pytest.approx(0.1, rel=0.05)
+
+
+def test_a_budget_saves_only_at_a_steps_first_call(tmp_path, clock):
+    with CheckpointManager(tmp_path, overhead=0.9) as manager:
+        saved = []
+        for call in range(90):
+            clock.now += 1
+            if pending := manager.save(call // 3, state_at(call)):
+                pending.wait()
+                manager._timeline.wait()
+                saved.append(call % 3)
+    assert len(saved) > 5 and set(saved) == {0}
 
 
 def test_a_budget_never_waits_for_the_save_before(tmp_path, clock):

@@ -63,6 +63,12 @@ def test_the_newest_step_resumes_and_says_where_it_was(job, last):
     assert job.resumed() == ((last // 10 * 10, False, last // 10 * 10) if last >= 10 else None)
 
 
+def test_short_jobs_reach_the_run_directory_by_the_clock(job):
+    for last in (2, 4):
+        job.train(last, every=None, every_seconds=3600)
+    assert steps_in(job.run) == [3]
+
+
 def test_a_newer_step_in_the_run_directory_wins(job):
     job.train(13)
     job.train(20, local=None)
