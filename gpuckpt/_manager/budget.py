@@ -35,7 +35,7 @@ class Budget:
         self._saves: deque[Work] = deque(maxlen=_SAVES)
         self._is_cold = True  # the only save is the first, which also made the plan and the buffers
         self._calls_left = self._looks = 0
-        self._round_trip = math.inf
+        self._round_trip = self._look_at = math.inf
 
     def add(self, work: Work) -> None:
         """For each save that the budget pays for, also one that it did not ask for."""
@@ -77,10 +77,13 @@ class Budget:
     ) -> bool:
         """At each call with no other reason to save. The next scheduled save is so far away."""
         self._calls_left -= 1
-        if self._calls_left > 0:
+        # Ranks can only count calls. One process can see that its steps have slowed down.
+        started = time.monotonic()
+        if self._calls_left > 0 and not (self._ranks.alone and started >= self._look_at):
             return False
-        started, own = time.monotonic(), partial(self._calls_to_wait, is_busy, steps_free, seconds_free)
+        own = partial(self._calls_to_wait, is_busy, steps_free, seconds_free)
         self._calls_left = self._ranks.reduce(own, lambda every: max(every))
+        self._look_at = started + self._calls_left * (self.pace.usual or 0)
         if self._calls_left and self._saves and not self._ranks.alone:
             # A longer one was a wait for a slower rank, which training would have met anyway.
             self._round_trip = min(self._round_trip, time.monotonic() - started)

@@ -26,8 +26,9 @@ class Costs:
     def enter(self, *, is_repeat: bool) -> None:
         """At the start of each call of the training loop, which may make several for one step."""
         self._called = time.monotonic()
-        for pace in () if is_repeat else self._paces:
-            pace.tick()
+        for pace in self._paces:
+            if pace.is_paused or not is_repeat:
+                pace.tick()
 
     def begin(self, *, local: bool) -> Work:
         """This call starts a save. With a local tier, the budget pays for that tier alone."""
@@ -66,10 +67,10 @@ class Costs:
         self._recoverable, self._durable = (step, now), (durable, now)
 
     def stats(self) -> dict[str, float]:
-        now, pace = time.monotonic(), self._pace
+        now, lost = time.monotonic(), self._pace.lost
         found = {
-            "lost_seconds": pace.lost,
-            "overhead": min(1.0, pace.lost / (pace.elapsed + pace.unticked)) if pace.lost else 0.0,
+            "lost_seconds": lost,
+            "overhead": lost and lost / max(lost, self._pace.elapsed + self._pace.unticked),
             "recoverable_step": self._recoverable[0],
             "recoverable_age_seconds": now - self._recoverable[1],
             "durable_step": self._durable[0],
@@ -79,10 +80,11 @@ class Costs:
         }
         return {f"checkpoint/{name}": value for name, value in found.items()}
 
-    def saved(self, step: int, work: Work, report: SaveReport, *, local: bool) -> None:
+    def saved(self, step: int, work: Work, report: SaveReport, *, local: bool, resumes: bool = True) -> None:
         """Count and log a save that has committed. Any thread may call this."""
         self._counts[local] += 1
-        self._recoverable = max(self._recoverable, (step, work.began))
+        if resumes:
+            self._recoverable = max(self._recoverable, (step, work.began))
         if not local:
             self._durable = step, work.began
         stall, stats = report.stall_seconds or report.total_seconds, self.stats()  # the caller may be waiting

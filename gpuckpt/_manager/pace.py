@@ -36,7 +36,7 @@ class Work:
 
 
 class Pace:
-    """Only the training's thread calls it."""
+    """Only the training's thread changes it."""
 
     def __init__(self) -> None:
         self._quiet: deque[float] = deque(maxlen=_QUIET_STEPS)
@@ -73,7 +73,12 @@ class Pace:
     @property
     def unticked(self) -> float:
         """The seconds since the last call, which `elapsed` does not have yet."""
-        return 0.0 if self._called is None else time.monotonic() - self._called
+        called = self._called  # once, since a save's thread asks too
+        return 0.0 if called is None else time.monotonic() - called
+
+    @property
+    def is_paused(self) -> bool:
+        return self._called is None
 
     def pause(self) -> None:
         """The time until the next call is no training step."""

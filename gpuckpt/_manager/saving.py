@@ -143,10 +143,10 @@ class Saving:
 
     def _open_local(self, step: int) -> ManagedTier | None:
         """The local tier, if this step can go there."""
-        if self._local is None or step <= self._timeline.local:
+        if self._local is None:
             return None
         self._check_process()
-        if not self._local.open(step):
+        if not self._local.make_way(step):
             return None
         self._writer = self._writer or Owner()
         return self._local
@@ -234,8 +234,8 @@ class Saving:
         if base is not None:
             options["base"] = BaseIfAny(self._directory.run.path(base))
         evidence = self._staleness.look(step, state)
-        tidy = self._local.tidy if self._local else None
-        step_save = StepSave(timeline, step, base, self._staleness, evidence, self._costs, tidy)
+        then = self._local.after if self._local else None
+        step_save = StepSave(timeline, step, base, self._staleness, evidence, self._costs, then)
         step_save.is_lasting = self._retention.may_keep(step, metrics)
         self._add_step_file(options, metrics, step_save.lineage)
         self._highest_seen = max(step, self._highest_seen or 0)

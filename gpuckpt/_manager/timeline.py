@@ -73,6 +73,11 @@ class Timeline:
     def is_rolled_back(self, step: int) -> bool:
         return step in self._rolled_back
 
+    @property
+    def is_rolling_back(self) -> bool:
+        """Until a step of the new line is durable, a crash resumes the old one."""
+        return bool(self._rolled_back)
+
     def anchor(self) -> Anchor:
         """The newest durable step. Only rank 0 knows its id."""
         if self._anchor is None:
@@ -243,11 +248,11 @@ class StepSave:
         staleness: Staleness,
         evidence: Evidence,
         costs: Costs,
-        tidy: Callable[[], None] | None,
+        then: Callable[["StepSave"], None] | None,
     ) -> None:
         self.timeline, self.step, self.base, self.lineage = timeline, step, base, timeline.lineage_at(step)
         self.staleness, self.evidence = staleness, evidence
-        self.id, self.work, self._costs, self._tidy = uuid.uuid4().hex, costs.begin(local=False), costs, tidy
+        self.id, self.work, self._costs, self._then = uuid.uuid4().hex, costs.begin(local=False), costs, then
         self.warning: str | None = None
         self.over = self.durable = False
         self.is_lasting = True  # whether a rule may keep it once there are newer steps
@@ -280,8 +285,8 @@ class StepSave:
             except Exception as failure:
                 error = failure
         self.finish()
-        if self._tidy:
-            self._tidy()
+        if self._then:
+            self._then(self)
         if fault:  # such a step supersedes no other, so nothing is deleted
             error = CheckpointError(f"step {self.step} is saved, but {fault}")
             _log.error("%s", error)

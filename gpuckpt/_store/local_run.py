@@ -38,7 +38,8 @@ class LocalRun:
     def write_tag(self, tag: bytes) -> None:
         with files.storage_errors("cannot write to the run", self._path):
             files.make_folders(self._path, [])
-            files.write_file(os.path.join(self._path, TAG), tag)
+            files.write_file(draft := os.path.join(self._path, f".{TAG}"), tag)
+            os.replace(draft, os.path.join(self._path, TAG))
             files.sync_folder(self._path)
 
     def lock(self) -> None:

@@ -90,6 +90,10 @@ class Frequent:
     def is_local(self) -> bool:
         return self._tier is not None
 
+    @property
+    def has_begun(self) -> bool:
+        return self._step is not None
+
     def _anchor_of(self, path: str | None) -> Anchor:
         if path is None:
             return -1, None
@@ -101,7 +105,7 @@ class Frequent:
     def resume(self, *, named: str | None = None) -> str | None:
         """The path of a sound local step that is later than the trainer's newest checkpoint.
 
-        With `named`, the user has asked for a certain checkpoint, and it says how to ask for the newest.
+        With `named`, the user has not asked for the newest checkpoint, and it says how to do that.
         """
         if (tier := self._tier) is None:
             return None
@@ -114,7 +118,7 @@ class Frequent:
             if not local.record.goes_on_from(anchor):
                 continue
             if named:
-                faults[local.step] = f"a checkpoint was named; for the newest, {named}"
+                faults[local.step] = f"the newest was not asked for; to get it, {named}"
                 break
             try:
                 gather(nodes, local, verify=True)  # a trainer's resume cannot be tried twice

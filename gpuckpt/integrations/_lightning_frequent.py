@@ -23,6 +23,19 @@ def _callback(plugin: Plugin, trainer: Any) -> Any:
     )
 
 
+def _check_loaders(plugin: Plugin, trainer: Any) -> None:
+    """From the middle of an epoch, Lightning resumes a plain loader at its first batch."""
+    callback = _callback(plugin, trainer)
+    if callback._every_n_train_steps or callback._train_time_interval:  # the user's own saves fall there too
+        return
+    if not all(hasattr(loader, "load_state_dict") for loader in trainer.fit_loop._combined_loader.flattened):
+        raise ValueError(
+            "CheckpointIO's local= and overhead= save in the middle of an epoch, and a resume would read "
+            "the training loader from its start again. Use torchdata's StatefulDataLoader; or, if that does "
+            "no harm, give the ModelCheckpoint an every_n_train_steps or a train_time_interval"
+        )
+
+
 def parse_ckpt_path(
     parse: Any, connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -73,6 +86,8 @@ def after_step(plugin: Plugin, trainer: Any) -> None:
     queue, loop = plugin._queue, trainer.fit_loop
     if queue.frequent is None or loop.epoch_loop._should_accumulate() or not trainer.global_step:
         return
+    if not queue.frequent.has_begun:
+        _check_loaders(plugin, trainer)
 
     def is_busy() -> bool:
         # A resume skips the validation that follows its step, and so would lose that one's checkpoint.

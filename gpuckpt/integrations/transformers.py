@@ -221,7 +221,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
         Args:
             resume_from_checkpoint: A checkpoint's folder, or True for the newest finished one, which may
-                be in `local`.
+                be in `local`. With `local` and no checkpoint at all, True warns and starts afresh.
             *args: As in the stock class.
             **kwargs: As in the stock class.
 
@@ -253,7 +253,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             queue.frequent = Frequent(queue.settings, run, newest, group)
             found = queue.frequent.resume(named=None if asked is True else "pass resume_from_checkpoint=True")
         if asked is True and (found := found or folders.newest(run)) is None:
-            raise ValueError(f"there is no finished checkpoint in {run!r} to resume from")
+            fault = f"there is no finished checkpoint in {run!r} to resume from"
+            if queue.settings.local is None:
+                raise ValueError(fault)
+            # A script cannot tell a first start from one that has only a local step.
+            warnings.warn(f"{fault}, so training starts afresh", stacklevel=3)
+            return None
         return found or asked
 
     def _gpuckpt_just_in_time(self) -> ExitStack:

@@ -70,10 +70,21 @@ def test_lightning_saves_last_within_a_budget(rig, tmp_path):
         seen.update(map(rig.step_in, glob("run/last.ckpt")))
 
     keeping = rig.keeping(save_last=True, every_n_epochs=0)
-    rig.fit(keeping, rig.LambdaCallback(on_train_batch_start=look), plugin=plugin, max_epochs=6)
+    rig.fit(
+        keeping, rig.LambdaCallback(on_train_batch_start=look), plugin=plugin, max_epochs=6, kind="stateful"
+    )
     assert len(seen) > 1 and rig.names() == ["last.ckpt"]
     with pytest.raises(ValueError, match="save_last=True"):
         rig.fit(rig.keeping(), plugin=plugin)
+
+
+@lightning
+def test_lightning_refuses_a_loader_that_a_resume_would_start_again(rig, tmp_path):
+    with pytest.raises(ValueError, match="StatefulDataLoader"):
+        rig.fit(rig.keeping(save_last=True), plugin=rig.CheckpointIO(local="node"))
+    assert glob("node/step-*") == []
+    rig.fit(rig.keeping(save_last=True, every_n_train_steps=6), plugin=rig.CheckpointIO(local="node"))
+    assert rig.step_in("run/last.ckpt") == 12
 
 
 def train(rig, dying_at=-1, resume=None, **options):
@@ -101,7 +112,7 @@ def test_transformers_resumes_on_a_replaced_node(rig, tmp_path):
 
 
 @transformers
-@pytest.mark.parametrize("why", ["damaged", "a checkpoint was named", "another run"])
+@pytest.mark.parametrize("why", ["damaged", "not asked for", "another run"])
 def test_transformers_passes_over_a_local_step_that_it_must_not_take(rig, tmp_path, why):
     killed(train, rig, 6)
     if why == "damaged":
@@ -111,8 +122,15 @@ def test_transformers_passes_over_a_local_step_that_it_must_not_take(rig, tmp_pa
     first = []
     note = rig.hooks(on_train_begin=lambda state: first.append(state.global_step))
     with pytest.warns(UserWarning, match=f"step-6 in .* is passed over.*{why}"):
-        rig.train(note, resume="named" not in why or "run/checkpoint-4", extra={"local": "node-0"})
+        rig.train(note, resume="asked" not in why or "run/checkpoint-4", extra={"local": "node-0"})
     assert first == [4]
+
+
+@transformers
+def test_with_a_local_tier_transformers_starts_afresh_if_there_is_nothing_to_resume(rig, tmp_path):
+    with pytest.warns(UserWarning, match="starts afresh"):
+        train(rig, resume=True)
+    assert rig.steps()[0] == 4
 
 
 @transformers

@@ -94,6 +94,27 @@ def test_the_budget_follows_a_cost_that_changes(tmp_path, clock):
         assert loop.run(400).share(after=300) == pytest.approx(0.1, rel=0.05)
 
 
+def test_the_budget_follows_steps_that_slow_down(tmp_path, clock):
+    with CheckpointManager(tmp_path, overhead=0.1, keep=1) as manager:
+        loop = Loop(clock, manager, 0.5)
+        for _ in range(100):
+            loop.one(0.001)
+            manager._timeline.wait()
+        assert loop.run(20).saved[-1] > 100
+        assert loop.run(300).share(after=320) == pytest.approx(0.1, rel=0.1)
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_the_step_that_was_restored_can_be_saved_at_once(tmp_path, clock, local):
+    options = {"local": tmp_path / "local", "every": 10} if local else {}
+    with CheckpointManager(tmp_path / "run", **options) as manager:
+        manager.save(3, state_at(3))
+    with CheckpointManager(tmp_path / "run", **options) as manager:
+        manager.restore_latest(state_at(0))
+        manager.save(3, Loop(clock, manager, 0.5), force=True)
+    assert manager.steps() == [3] and manager.stats["checkpoint/overhead"] == 1
+
+
 def test_a_budget_saves_only_at_a_steps_first_call(tmp_path, clock):
     with CheckpointManager(tmp_path, overhead=0.9) as manager:
         saved = []

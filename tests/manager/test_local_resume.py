@@ -4,6 +4,7 @@ import errno
 import random
 import shutil
 from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import pytest
 import gpuckpt
 from gpuckpt import CheckpointManager
 from tests.disk import data_files, flip, manifest_of
-from tests.manager.runs import DAMAGES, refusing, state_at, steps_in
+from tests.manager.runs import DAMAGES, hanging, refusing, state_at, steps_in, until
 
 PASSED_OVER = "left by another run, or is from before a rollback"
 
@@ -135,6 +136,54 @@ def test_another_runs_local_steps_are_never_taken(job, last, how):
         assert job.resumed() == wanted
 
 
+@pytest.mark.parametrize(("last", "wanted"), [(10, None), (20, 10), (23, 10)])
+def test_a_step_that_was_deleted_from_the_run_directory_does_not_come_back(job, last, wanted):
+    job.train(last)
+    shutil.rmtree(job.run / f"step-{last // 10 * 10}")
+    with pytest.warns(UserWarning, match=PASSED_OVER):
+        assert job.resumed() == (wanted and (wanted, False, wanted))
+    assert steps_in(job.run) == [10] * bool(wanted)
+
+
+def test_a_job_that_did_not_resume_deletes_no_later_local_step(job):
+    job.train(7)
+    with job.manager() as manager:
+        with pytest.raises(gpuckpt.CheckpointExistsError, match="has step 7 of this run"):
+            manager.save(1, state_at(1))
+        assert manager.restore_latest(state_at(0)).step == 7
+        manager.save(8, state_at(8))
+    assert job.resumed() == (8, True, 8)
+
+
+@pytest.mark.parametrize("again", [{"force": True}, {"metrics": {"loss": 0.1}}], ids=["forced", "best"])
+def test_a_local_step_that_a_second_call_makes_due_outlives_a_crash(job, again):
+    options = {"keep_best": ("loss", "min", 1)}
+    with job.manager(**options) as manager:
+        manager.save(10, state_at(10), metrics={"loss": 0.5})
+        manager.wait()
+        with refusing(job.run, errno.EIO):
+            for step, more in [(15, {}), (15, again), (16, {}), (17, {})]:
+                with suppress(gpuckpt.StorageError):
+                    manager.save(step, state_at(step), **more)
+            with suppress(gpuckpt.StorageError):
+                manager.wait()
+    assert steps_in(job.run) == [10]
+    with job.manager(**options) as manager:
+        assert manager.restore_latest(state_at(0)).step == 17
+    assert job.resumed(step=15) == (15, False, 15) and manager.best_step == (10 if "force" in again else 15)
+
+
+def test_local_steps_are_not_called_recoverable_until_a_rollback_is_settled(job):
+    job.train(20)
+    with job.manager() as manager, hanging(job.run):
+        manager.restore_latest(state_at(0), step=10)
+        for step in (11, 12):
+            manager.save(step, state_at(step))
+        until(lambda: manager.stats["checkpoint/local_saves"] == 2)
+        assert manager.stats["checkpoint/recoverable_step"] == 10
+    assert job.resumed() == (12, True, 12)
+
+
 def test_a_run_that_was_begun_again_does_not_take_the_first_ones_steps(job):
     job.train(13)
     for step in job.run.glob("step-*"):
@@ -183,9 +232,13 @@ def test_steps_that_a_crash_kept_from_the_run_directory_go_there_at_the_resume(j
 
 def test_such_a_step_reaches_a_bucket_too(bucket, tmp_path):
     options = {"every": 2, "local": tmp_path, "storage_options": bucket.options}
-    with CheckpointManager(bucket.url("run"), **options) as manager:
+    with (
+        mock.patch("gpuckpt._manager.local.tier.request_for", side_effect=gpuckpt.StorageError("gone")),
+        pytest.raises(gpuckpt.StorageError),
+        CheckpointManager(bucket.url("run"), **options) as manager,
+    ):
         manager.save(2, state := {"w": np.arange(5 << 20)})
-    gpuckpt.remove(manager.path(2), storage_options=bucket.options)
+    assert manager.steps() == []
     with CheckpointManager(bucket.url("run"), **options) as manager:
         assert manager.restore_latest({"w": np.zeros_like(state["w"])}).local
     gpuckpt.verify(manager.path(2), storage_options=bucket.options)

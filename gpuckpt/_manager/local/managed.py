@@ -11,7 +11,13 @@ from typing import Any
 
 from ..._adapters.process import jax_job_rank, process_rank
 from ..._api.save import Saver
-from ..._core.errors import CheckpointError, CorruptCheckpointError, NaNError, printable
+from ..._core.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    CorruptCheckpointError,
+    NaNError,
+    printable,
+)
 from ..._core.memo import lazy
 from ..._core.process import shielded, spawn
 from ..._store import open_store
@@ -19,6 +25,7 @@ from ..._write.pending import Observer, PendingSave, SaveReport, watch
 from ..costs import Costs
 from ..directory import RunDirectory
 from ..generators import generators_file
+from ..maintenance import tolerated
 from ..pace import Work
 from ..resume import Resumed
 from ..stale import Evidence, Staleness
@@ -48,6 +55,7 @@ class ManagedTier:
         self._directory, self._timeline, self._saver, self._costs = directory, timeline, saver, costs
         self._tag, self._is_tagged, self._tagging = uuid.uuid4().hex, False, threading.Lock()
         self._passing: int | None = None  # an owed step that no rule would keep for long
+        self._has_looked = False  # for this run's local steps
         self.run_is_behind = False
         """Whether the next local step must go to the run directory too."""
 
@@ -69,7 +77,7 @@ class ManagedTier:
 
     def go_on_from(self, resumed: Resumed) -> bool:
         """After a restore. Return whether that has made the manager a writer."""
-        local, tier = resumed.local, self.tier
+        local, tier, self._has_looked = resumed.local, self.tier, True
         tier.reset(local.step if local else -1, [own.step for own in resumed.owed])
         # Anything but the newest local step is a step back, after which no later one may count.
         goes_on = local is not None and resumed.is_newest
@@ -79,16 +87,36 @@ class ManagedTier:
         self._timeline.anchor()  # these two are read now, and kept
         self._timeline.lineage_at(0)
         # If the folder is taken, its job is alive and will put these steps in the run directory by itself.
-        is_writer = bool(local and resumed.owed and self.open(local.step, quietly=True))
+        is_writer = bool(local and resumed.owed and self._open(local.step, quietly=True))
         for owed in resumed.owed if is_writer else ():
             self._promote(owed, tier.newest)
         self._timeline.local = tier.newest
         return is_writer
 
-    def open(self, step: int, *, quietly: bool = False) -> bool:
+    def make_way(self, step: int) -> bool:
         """Whether a save can go through the tier. Every rank calls this."""
         if not threading.current_thread().is_alive():  # an exit handler, in which Python may start no thread
             return False
+        if not self._has_looked:
+            self._check_none_is_later(step)
+        if step == self._timeline.local:
+            # Now it is due in the run directory, and the local copy must say so, or a crash would lose it.
+            self.tier.wait()
+            if step in self.tier.owed:
+                return False
+            self.tier.reset(-1, self.tier.owed)
+        return self._open(step)
+
+    def _check_none_is_later(self, step: int) -> None:
+        """For a job that has not resumed, since its first save deletes the local steps."""
+        if (newest := max((own.step for own in self.find().steps), default=-1)) >= step:
+            raise CheckpointExistsError(
+                f"cannot save step {step}: {printable(self.folder.path)} has step {newest} of this run. Call "
+                "restore_latest first and go on from its step, or delete that folder"
+            )
+        self._has_looked = True
+
+    def _open(self, step: int, *, quietly: bool = False) -> bool:
         if not self.tier.is_open and self.tier.open(quietly=quietly):
             ranks, topic = self.tier.nodes.ranks, self._timeline.topic("tag")
             announce = partial(ranks.broadcast, partial(self._announce, step), topic)
@@ -124,7 +152,7 @@ class ManagedTier:
         nodes, timeline, path = self.tier.nodes, self._timeline, self._directory.run.path(owed.step)
         with suppress(CheckpointError):  # the copy will tell what is missing
             gather(nodes, owed, data=False)
-        step_save = StepSave(timeline, owed.step, None, Staleness(), Evidence(), self._costs, self.tidy)
+        step_save = StepSave(timeline, owed.step, None, Staleness(), Evidence(), self._costs, self.after)
         step_save.id = dict(owed.record.follows)[owed.step] or ""
 
         def make_way() -> None:
@@ -148,6 +176,14 @@ class ManagedTier:
         """Keep a local step until the run directory has it, or has a successor that would push it out."""
         still_owed = [n for n in self.tier.owed if n > self._timeline.newest and n != self._passing]
         self.tier.owed, self._passing = [*still_owed, step], None if lasting else step
+
+    def after(self, step_save: StepSave) -> None:
+        """A save to the run directory has ended. If its step is gone one day, someone has deleted it."""
+        if step_save.durable and self._timeline.ranks.is_leader:
+            with self._tagging, tolerated(f"note step {step_save.step} for the local tier"):
+                if self._is_tagged:
+                    self._directory.run.write_tag(f"{self._tag} {step_save.step}".encode())
+        self.tidy()
 
     def tidy(self) -> None:
         if "tier" in vars(self):
@@ -226,7 +262,8 @@ class _LocalStepSave(_Chore):
         if self._onward:  # that save meets any other failure too, and reports it
             error = None
         if report is not None:
-            self._costs.saved(self._step, self.work, report, local=True)
+            resumes = not self.timeline.is_rolling_back
+            self._costs.saved(self._step, self.work, report, local=True, resumes=resumes)
         elif error is not None:
             _log.error(
                 "could not save step %d: %s: %s", self._step, type(error).__name__, printable(str(error))

@@ -49,8 +49,13 @@ def find(nodes: Nodes, run: str, read_tag: Callable[[], bytes | None]) -> Found:
     def merge(every: list[list[Any]]) -> tuple[list[Any], list[int], list[int]]:
         rows = [row for own in every for row in own]
         records = {(step, identity): Record(*record) for step, identity, record in rows if record}
-        tag = (read_tag() or b"").decode(errors="replace") if records else ""
-        ours = [(*key, record) for key, record in records.items() if (record.run, record.tag) == (run, tag)]
+        tag, _, last = ((records and read_tag()) or b"").decode(errors="replace").partition(" ")
+        # The run has reached that step, so a local one must not go on from an earlier.
+        reached, ours = int(last) if last.isdecimal() else -1, []
+        for key, record in records.items():
+            follows = [anchor for anchor in record.follows if anchor[0] >= reached]
+            if follows and (record.run, record.tag) == (run, tag):
+                ours.append((*key, record._replace(follows=follows)))
         readable = {step for step, _ in records}
         return (
             sorted(ours, key=lambda row: -row[0]),
