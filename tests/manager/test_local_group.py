@@ -40,7 +40,7 @@ def train(folder, kind, nodes, last, options=None):
     with ExitStack() as stack:
         if options.pop("ring", False):
             stack.enter_context(mock.patch("gpuckpt._distributed.transfer.LEAST_RING_BYTES", 0))
-        cut_off = options.pop("cut_off", None)
+        cut_off, forced = options.pop("cut_off", None), options.pop("forced", None)
         manager = stack.enter_context(managed(folder, nodes, **options))
         with warnings.catch_warnings(record=True, action="always") as caught:
             status = manager.restore_latest(state)
@@ -52,6 +52,8 @@ def train(folder, kind, nodes, last, options=None):
                 stack.enter_context(refusing(folder / "run", errno.EIO))
             with suppress(*[gpuckpt.StorageError] * bool(cut_off)):
                 manager.save(step, state)
+                if step == forced:
+                    manager.save(step, state, force=True)
                 manager.wait()
     values = {key: value.tobytes() for key, value in models.values(state).items()}
     resumed = status and (status.step, status.local)
@@ -153,9 +155,13 @@ def test_a_step_that_only_some_nodes_committed_gives_way_to_the_one_before(tmp_p
     assert outcome(tmp_path, "fsdp", [0, 1])[0] == (5, True)
 
 
-@pytest.mark.parametrize(("kind", "nodes"), [("fsdp", [0, 1]), ("ddp", [0, 0, 1, 1])])
-def test_a_step_that_never_reached_the_run_directory_is_put_together_from_the_nodes(tmp_path, kind, nodes):
-    begin(tmp_path, kind, nodes, {"cut_off": 4})
+@pytest.mark.parametrize(
+    ("kind", "nodes", "options"), [("fsdp", [0, 1], {}), ("ddp", [0, 0, 1, 1], {"every": 100, "forced": 4})]
+)
+def test_a_step_that_never_reached_the_run_directory_is_put_together_from_the_nodes(
+    tmp_path, kind, nodes, options
+):
+    begin(tmp_path, kind, nodes, {"cut_off": 4} | options)
     assert steps_in(tmp_path / "run") == []
     assert run(len(nodes), train, tmp_path, kind, nodes, 6)[0][:2] == ((6, True), [])
     gpuckpt.verify(tmp_path / "run" / "step-4")
