@@ -100,6 +100,9 @@ def _file_exists(stock: Any, callback: Any, filepath: Any, trainer: Any) -> Any:
     # The version counter would give the name of a save in flight to another. Its own "last" it reuses anyway.
     if (plugin := plugin_of(trainer)) and filepath != callback.last_model_path:
         plugin._wait_for(filepath)
+        # Lightning has asked to remove this link's target, and so takes the link's name to be free.
+        if plugin._is_leaving(filepath):
+            filepath = f"{filepath}.absent"  # the call is a collective, so it must still be made
     return stock(callback, filepath, trainer)
 
 

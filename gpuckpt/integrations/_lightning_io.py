@@ -246,6 +246,9 @@ class Plugin:
         for place in deferred:
             self._queue.then(place, partial(self._delete, place, self._newest))
 
+    def _is_leaving(self, link: PathLike) -> bool:
+        return os.path.islink(link) and os.path.realpath(link) in map(os.path.realpath, self._deferred)
+
     def _wait_for(self, path: PathLike) -> None:
         if _place(path) in self._deferred:
             self._remove_deferred()

@@ -24,7 +24,14 @@ def test_a_run_killed_during_a_save_resumes_from_the_one_before(rig, tmp_path, e
     resumed = rig.fit(again := keeping(), resume="last", kind="stateful")
     rig.assert_resumed(rig.fit(kind="stateful"), resumed, 8 - every)
     assert rig.step_in(again.last_model_path) == 12
+    assert rig.names() == ["last.ckpt", "step=12.ckpt"]
     assert not [name for name in os.listdir("run") if name.startswith(".")]
+
+
+def test_a_resume_from_the_first_checkpoint_keeps_the_name_of_its_link(rig, tmp_path):
+    for epochs in (1, 2):
+        rig.fit(rig.keeping(save_last="link"), resume="last" if epochs == 2 else None, max_epochs=epochs)
+    assert rig.names() == ["last.ckpt", "step=8.ckpt"] and rig.step_in("run/last.ckpt") == 8
 
 
 def test_a_resume_clears_what_a_killed_save_left_under_a_name_that_never_comes_again(rig, tmp_path):
