@@ -63,9 +63,9 @@ bench: .venv/installed
 
 bench-all: .venv/installed
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check --group bench
-	.venv/bin/python -m benchmarks --repeats 5
+	.venv/bin/python -m benchmarks
 	.venv/bin/python -m benchmarks.restore --scale 0.3 --json benchmark-results/restore.json
-	for name in background backlog frequent objects partial less trainers accelerate dcp ranks cloud soak; do \
+	for name in frequent background backlog objects partial less trainers accelerate dcp ranks cloud soak; do \
 		.venv/bin/python -m benchmarks.$$name --json benchmark-results/$$name.json || exit; done
 
 # No environment of its own: a GPU machine has its frameworks already, and may have no network.

@@ -31,7 +31,7 @@ from ._write.pending import PendingSave, SaveReport
 
 if _typing.TYPE_CHECKING:
     from ._export import Exported, Signature, export, load_exported
-    from ._manager.manager import CheckpointManager
+    from ._manager import CheckpointManager
 
 __version__ = _VERSION
 __all__ = [
@@ -80,7 +80,7 @@ __all__ = [
 
 # Loaded on first use, so that a command starts quickly.
 _LATER = {
-    "CheckpointManager": "_manager.manager",
+    "CheckpointManager": "_manager",
     "Exported": "_export",
     "Signature": "_export",
     "export": "_export",

@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from .._core.graph import index_of, is_tensor
-from .._manager.divergence import last_finite, some_keys
 from .leaves import distinct, leaf_json, leaves, user_tensors
 from .opening import Step, globs_argument, holds_another_format, matching, source_at, steps_at
 from .output import (
@@ -41,6 +40,9 @@ def _step_facts(step: Step) -> dict[str, Any]:
 
 def _mark_divergence(steps: list[dict[str, Any]]) -> None:
     """For each key with NaN or infinity in the newest step, mark the last step in which it was finite."""
+    # Imported late, here and below: it loads the manager, which listing one checkpoint does not need.
+    from .._manager.divergence import last_finite
+
     finished = [facts for facts in steps if facts["status"] == "finished"]
     keys = finished[-1]["nan"] or () if finished else ()
     last = last_finite(keys, {facts["step"]: facts["nan"] for facts in finished})
@@ -49,6 +51,8 @@ def _mark_divergence(steps: list[dict[str, Any]]) -> None:
 
 
 def _step_row(facts: dict[str, Any]) -> Line:
+    from .._manager.divergence import some_keys
+
     name = facts["name"], "bold"
     if facts["status"] != "finished":
         return [name, (facts["status"], "red" if "error" in facts else "yellow")]

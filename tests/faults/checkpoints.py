@@ -306,21 +306,24 @@ class ByATrainer(Story):
         assert not os.listdir(top / "run")
 
 
-class ByTwoWriters(Story):
+def by_two_writers(kind):
     """The data files go through a part that has joined the save, as another rank's do."""
+    real = kind.begin
 
+    def begin(store, *args, **options):
+        leader = real(store, *args, **options)
+        part, commit, abort = store.join(leader.share), leader.commit, leader.abort
+        leader.write, leader.hand_over = part.write, part.hand_over
+        leader.commit = lambda *args: (part.finish(), commit(*args))
+        leader.abort = lambda: (part.abort(), abort())
+        return leader
+
+    return mock.patch.object(kind, "begin", begin)
+
+
+class ByTwoWriters(Story):
     def act(self, top, promise):
-        real = LocalStore.begin
-
-        def begin(store, *args, **options):
-            leader = real(store, *args, **options)
-            part, commit, abort = store.join(leader.share), leader.commit, leader.abort
-            leader.write, leader.hand_over = part.write, part.hand_over
-            leader.commit = lambda *args: (part.finish(), commit(*args))
-            leader.abort = lambda: (part.abort(), abort())
-            return leader
-
-        with mock.patch.object(LocalStore, "begin", begin):
+        with by_two_writers(LocalStore):
             super().act(top, promise)
 
 

@@ -1,6 +1,7 @@
 """Stories of a manager's run, in the four steps of `checkpoints.py`."""
 
 import os
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 import gpuckpt
-from tests.faults.checkpoints import is_commit, own_files, same_state, state
+from gpuckpt._store.scratch import ScratchStore
+from tests.faults.checkpoints import by_two_writers, is_commit, own_files, same_state, state
 from tests.faults.operations import frozen_at
 from tests.store import standin
 
@@ -136,6 +138,43 @@ class AmongStaleFiles(Rolling):
             gpuckpt.save(top / "run/step-4", state(4))
 
 
+class LocalTier(Rolling):
+    """Step 3 goes to a folder on the node's own disk, and then step 4. The run directory stays at step 2."""
+
+    def manager(self, top, keep=2):
+        options = {"local": top / "node", "every": 100} if keep == 2 else {}
+        return gpuckpt.CheckpointManager(top / "run", keep=keep, pack_below=0, **options)
+
+    def act(self, top, promise):
+        promise(resumes(2, 3))
+        with self.manager(top) as manager:
+            assert resume(manager) == (2, 2)
+            for step in (3, 4):
+                manager.save(step, state(step))
+                manager.wait()
+                promise(resumes(step, step + 1))
+
+    def check(self, top, promised):
+        with warnings.catch_warnings():
+            if 2 in promised.resumes:  # step 3 may be there before the run directory has its tag
+                warnings.filterwarnings("ignore", "step-3 in .* is passed over: it was left by another run")
+            super().check(top, promised)
+
+    def recover(self, top, promised, turn):
+        with warnings.catch_warnings(action="ignore"), self.manager(top) as manager:
+            step = resume(manager)[0] + 1
+            manager.save(step, state(90 + step))
+        with self.manager(top) as manager:
+            assert resume(manager) == (step, 90 + step)
+
+
+class LocalTierByTwoWriters(LocalTier):
+    def act(self, top, promise):
+        with by_two_writers(ScratchStore):
+            super().act(top, promise)
+
+
+LOCAL = [LocalTier("rename"), LocalTierByTwoWriters("rename")]
 MAIN = [Rolling("rename", incremental=True), Rollback("rename")]
 OTHERS = [
     Rolling("rename"),

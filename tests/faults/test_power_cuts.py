@@ -8,14 +8,15 @@ from itertools import count, product, takewhile
 import pytest
 
 from gpuckpt import CheckpointError
-from tests.faults import trainers
+from tests.faults import runs, trainers
 from tests.faults.checkpoints import AfterDeathBeforeCommit, BesideAUser, GivenUp
 from tests.faults.powercut import SOURCE, Recording, lay_out
 from tests.faults.stories import MAIN, OTHERS, TWISTED, sample, staged
 
-STORIES = [*MAIN, *OTHERS, *TWISTED, *trainers.STORIES]
+STORIES = [*MAIN, *OTHERS, *TWISTED, *runs.LOCAL, *trainers.STORIES]
 # Some syncs matter only to the save after the cut. These stories go on from every cut, and show those.
 THOROUGH = [*MAIN, GivenUp("in-place"), BesideAUser("rename", 1), AfterDeathBeforeCommit("in-place")]
+THOROUGH += runs.LOCAL[:1]
 _STAGING = re.compile(r"(?:^|/)(?:\.gpuckpt-\w{16}-\w{16}(?:\.trash)?|(gpuckpt-\w{16}))/")
 _SYNC = re.compile(r"\b(f(data)?sync|(os|system)\.sync|sync_(file|folder)|write_synced)\b")
 _STORES_SYNC = re.compile(rf"{_SYNC.pattern}|(\b|_)sync\w*$")

@@ -138,6 +138,8 @@ def test_a_torn_snapshot_reaches_neither_a_local_tier_nor_its_run_directory(gpu,
             pending.wait()
     for place in ("local", "run"):
         assert_holds(tmp_path / place, sound)
+    assert gpu.machine.violations and all("training" in text for text in gpu.machine.violations)
+    gpu.machine.violations.clear()
 
 
 @pytest.mark.parametrize("where", ["first", "last"])

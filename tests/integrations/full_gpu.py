@@ -25,12 +25,6 @@ class Save:
     has_read: threading.Event = field(default_factory=threading.Event, repr=False)
 
 
-def _torn_error():
-    writer = mock.MagicMock()
-    Writer.fail_torn(writer, [])
-    return writer.fail.call_args.args[0]
-
-
 def _copies(optimizers):
     tensors = [own for it in optimizers for group in it.param_groups for own in group["params"]]
     tensors += [own for it in optimizers for state in it.state.values() for own in state.values()]
@@ -54,7 +48,7 @@ def full_gpu():
             if done == total and overlap:
                 assert save.has_read.wait(60)
                 if save.torn:
-                    raise _torn_error()
+                    raise Writer.torn_error(mock.MagicMock(), [])
             if progress:
                 progress(done, total)
 

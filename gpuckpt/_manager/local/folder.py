@@ -77,7 +77,9 @@ class LocalFolder:
 
     def make(self) -> None:
         with files.storage_errors("cannot make the folder", self.path):
-            os.makedirs(self.path, 0o700, exist_ok=True)
+            files.make_folders(self.path, made := list[str]())
+            if self.path in made:
+                os.chmod(self.path, 0o700)
 
     def claim(self) -> None:
         """Take the lock, and take it again if the folder has been wiped. Its steps may then be deleted."""
@@ -95,6 +97,7 @@ class LocalFolder:
             self._is_ours = True
             if _MARK not in names:
                 Path(self.path, _MARK).touch()
+                files.sync_folder(self.path)
 
     def release(self) -> None:
         with self._lock:
