@@ -14,6 +14,7 @@ import pytest
 
 import gpuckpt
 from gpuckpt import CheckpointManager
+from gpuckpt._manager.local.folder import LocalFolder
 from gpuckpt._write import host
 from tests.disk import manifest_of, run_script
 from tests.manager.runs import hanging, make_run, refusing, state_at, steps_in, until
@@ -208,6 +209,18 @@ def test_preempted_and_forced_steps_are_in_the_run_directory(run, local):
         manager.save(3, state_at(3))
         assert manager.preempted and manager.steps() == [1, 3]
     assert steps_in(local) == []
+
+
+def test_a_late_deletion_spares_the_step_that_has_come_meanwhile(run, local):
+    real, late = LocalFolder.delete, []
+    with CheckpointManager(run, every=100, local=local) as manager:
+        with mock.patch.object(LocalFolder, "delete", lambda *call: late.append(call)):
+            manager.save(1, state_at(1))
+            manager.wait()
+        manager.save(2, state_at(2))
+        manager.wait()
+        real(*late[-1])
+        assert steps_in(local) == [2]
 
 
 def test_steps_must_rise_past_a_local_one(run, local):

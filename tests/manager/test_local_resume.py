@@ -230,6 +230,24 @@ def test_steps_that_a_crash_kept_from_the_run_directory_go_there_at_the_resume(j
     assert job.resumed() == (32, True, 32)
 
 
+def test_such_a_step_outlives_a_job_that_stepped_back_and_crashed_too(job):
+    job.lose_the_run_directorys_saves([1, 10, 11])
+    DAMAGES["flipped bit"](job.local / "step-11")
+
+    def copy_nothing(*_):
+        until(lambda: manager.stats["checkpoint/local_saves"])
+
+    with (
+        mock.patch("gpuckpt._manager.local.managed.promote", copy_nothing),
+        pytest.warns(UserWarning, match="passed over"),
+        job.manager() as manager,
+    ):
+        assert manager.restore_latest(state_at(0)).step == 10
+        manager.save(11, state_at(111))
+    assert steps_in(job.run) == []
+    assert job.resumed() == (11, True, 111) and steps_in(job.run) == [10]
+
+
 def test_such_a_step_reaches_a_bucket_too(bucket, tmp_path):
     options = {"every": 2, "local": tmp_path, "storage_options": bucket.options}
     with (

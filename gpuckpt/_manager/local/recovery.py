@@ -52,9 +52,12 @@ def find(nodes: Nodes, run: str, read_tag: Callable[[], bytes | None]) -> Found:
         tag, _, last = ((records and read_tag()) or b"").decode(errors="replace").partition(" ")
         # The run has reached that step, so a local one must not go on from an earlier.
         reached, ours = int(last) if last.isdecimal() else -1, []
+        tagged = [record for record in records.values() if (record.run, record.tag) == (run, tag)]
         for key, record in records.items():
             follows = [anchor for anchor in record.follows if anchor[0] >= reached]
-            if follows and (record.run, record.tag) == (run, tag):
+            # An earlier job's step counts too, if this tag's job was copying it to the run directory.
+            was_copied = record.owed and any(own.goes_on_from(record.follows[-1]) for own in tagged)
+            if follows and (record in tagged or was_copied):
                 ours.append((*key, record._replace(follows=follows)))
         readable = {step for step, _ in records}
         return (

@@ -107,8 +107,14 @@ class LocalTier:
 
     def tidy(self, durable: int = -1) -> None:
         """Delete what is no longer of use, given the run directory's newest step."""
-        kept = {n for n in self.owed if n > durable} | ({self.newest} if self.newest >= durable else set())
-        self._folder.delete(lambda step: step <= self._settled and step not in kept)
+
+        def is_old(step: int) -> bool:
+            # A save may end meanwhile. It sets `_settled` last, so that is read first.
+            return step <= self._settled and not (
+                step == self.newest >= durable or (step > durable and step in self.owed)
+            )
+
+        self._folder.delete(is_old)
 
     def save(
         self,
