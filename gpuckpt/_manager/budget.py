@@ -13,6 +13,7 @@ from .ranks import Ranks
 
 _SAVES = 16  # whose costs are averaged
 _LEAST_TO_TRIM = 4
+_LEAST_FOR_SAVES = 0.25  # of the budget, however much of it the other calls take
 _FIRST_SECONDS = 60  # steps that are this slow are saved before their pace is known
 
 
@@ -60,7 +61,8 @@ class Budget:
             return 0 if (pace.is_up_to_date or pace.elapsed > _FIRST_SECONDS) and not is_busy() else 1
         last, usual = self._saves[-1], pace.usual or math.inf
         since = last.age
-        if (early := self._cost() / self._share - since) > 0:
+        share = max(self._share - pace.idle / (pace.elapsed or math.inf), self._share * _LEAST_FOR_SAVES)
+        if (early := self._cost() / share - since) > 0:
             # The cost of a save that is still running is only a guess, and may yet fall.
             return max(1, math.ceil((early if last.ended < math.inf else min(early, since)) / usual))
         if last.ended == math.inf or is_busy():

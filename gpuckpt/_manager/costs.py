@@ -17,7 +17,7 @@ class Costs:
     def __init__(self, budget: Budget | None, *, has_local: bool) -> None:
         self.budget, self._has_local, self._pace = budget, has_local, Pace()
         self._paces = [self._pace, *([budget.pace] if budget else ())]
-        self._called = time.monotonic()
+        self._called, self._cpu = time.monotonic(), 0.0
         self._governed: Work | None = None  # that this call has begun
         self._has_saved = False
         self._counts = {False: 0, True: 0}  # by whether they were local
@@ -25,7 +25,7 @@ class Costs:
 
     def enter(self, *, is_repeat: bool) -> None:
         """At the start of each call of the training loop, which may make several for one step."""
-        self._called = time.monotonic()
+        self._called, self._cpu = time.monotonic(), time.thread_time()
         for pace in self._paces:
             if pace.is_paused or not is_repeat:
                 pace.tick()
@@ -47,6 +47,11 @@ class Costs:
                 pace.stalled(stall)
             if governed:
                 governed.stall += stall
+        else:
+            # Not the clock's time: training would have met a wait for a slower rank anyway.
+            seconds = time.thread_time() - self._cpu
+            for pace in self._paces:
+                pace.idle += seconds
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

@@ -47,6 +47,8 @@ class Pace:
         self._quiet_owed = float(_FIRST_QUIET_STEPS)
         self._is_warm = False
         self.elapsed = 0.0
+        self.idle = 0.0
+        """The processor time of the calls that saved nothing. It matters where a step takes milliseconds."""
         self.drag_of: WeakKeyDictionary[Work, float] = WeakKeyDictionary()
         """What a save has added to the steps beside it, beyond its stall. Noise can make that negative."""
 
@@ -68,7 +70,7 @@ class Pace:
 
     @property
     def lost(self) -> float:
-        return self._stalls + max(0.0, self._drags)
+        return self._stalls + self.idle + max(0.0, self._drags)
 
     @property
     def unticked(self) -> float:
@@ -89,8 +91,9 @@ class Pace:
         """At the start of each step's first call."""
         now = time.monotonic()
         last, self._called, stall, self._stall = self._called, now, self._stall, 0.0
-        works = [work for work in self._works if last is not None and work.ended > last]
-        self._works = [work for work in self._works if work.ended > now]
+        if works := self._works:
+            self._works = [work for work in works if work.ended > now]
+            works = [work for work in works if last is not None and work.ended > last]
         if last is None:
             return
         self.elapsed += now - last

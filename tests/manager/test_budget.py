@@ -2,6 +2,8 @@
 
 import json
 import logging
+from functools import partial
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +17,7 @@ from tests.manager.runs import hanging, state_at, steps_in, until
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0)
+    clock = SimpleNamespace(now=0.0, thread_time=float)
     clock.monotonic = lambda: clock.now
     for module in ("pace", "budget", "costs", "due"):
         monkeypatch.setattr(f"gpuckpt._manager.{module}.time", clock)
@@ -92,6 +94,14 @@ def test_the_budget_follows_a_cost_that_changes(tmp_path, clock):
         loop = Loop(clock, manager, 0.5).run(50)
         loop.stall = 2
         assert loop.run(400).share(after=300) == pytest.approx(0.1, rel=0.05)
+
+
+@pytest.mark.parametrize(("call", "left"), [(0.04, 0.06), (0.2, 0.025)])
+def test_the_calls_that_save_nothing_count_too(tmp_path, clock, call, left):
+    clock.thread_time = partial(next, count(step=call))
+    with CheckpointManager(tmp_path, overhead=0.1, keep=1) as manager:
+        assert Loop(clock, manager, 0.5).run(200).share(after=50) == pytest.approx(left, rel=0.15)
+        assert manager.stats["checkpoint/overhead"] == pytest.approx(call + left, rel=0.15)
 
 
 def test_the_budget_follows_steps_that_slow_down(tmp_path, clock):
