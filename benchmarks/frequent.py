@@ -99,14 +99,17 @@ def _long_run(training: Training, manager: gpuckpt.CheckpointManager, seconds: f
 
 def overhead(args: argparse.Namespace) -> list[Target]:
     training, found = Training(128e6 * args.scale), []
-    print(f"Overhead, times the budget, in runs of {args.seconds:g} s")
+    print("Overhead, times the budget")
     for budget, where in product(BUDGETS, ("disk", "tmpfs")):
+        seconds = args.seconds * max(BUDGETS) / budget  # so each may lose as much, and pays for as many saves
         with places(args.directory) as (run, local):
             tier: dict[str, Any] = {"local": local, "every": 10**9} if where == "tmpfs" else {}
             with gpuckpt.CheckpointManager(run, overhead=budget, keep=1, **tier) as manager:
-                measured, saves = _long_run(training, manager, args.seconds)
+                measured, saves = _long_run(training, manager, seconds)
         reported = manager.stats["checkpoint/overhead"]
-        figure = f"{budget:.0%} to {where}: {measured:.2%} in {saves} saves; stats says {reported:.2%}"
+        figure = (
+            f"{budget:.0%} to {where}, {seconds:g} s: {measured:.2%}, {saves} saves; stats: {reported:.2%}"
+        )
         found.append(judge(figure, measured / budget, "at most", 1.5))
     return found
 
@@ -208,7 +211,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--scale", type=float, default=1, help="of the states' bytes (default: 1)")
     parser.add_argument("--turns", type=int, default=7, help="default: %(default)s")
-    parser.add_argument("--seconds", type=float, default=60, help="of each long run (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=60, help="of a run at 5%% (default: %(default)s)")
     parser.add_argument("--kills", type=int, default=10, help="default: %(default)s")
     parser.add_argument(
         "--delays", type=float, nargs="+", default=[0, 2], help="seconds added to each save to the run"
