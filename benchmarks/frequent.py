@@ -107,9 +107,7 @@ def overhead(args: argparse.Namespace) -> list[Target]:
             with gpuckpt.CheckpointManager(run, overhead=budget, keep=1, **tier) as manager:
                 measured, saves = _long_run(training, manager, seconds)
         reported = manager.stats["checkpoint/overhead"]
-        figure = (
-            f"{budget:.0%} to {where}, {seconds:g} s: {measured:.2%}, {saves} saves; stats: {reported:.2%}"
-        )
+        figure = f"{budget:.0%} {where}, {seconds:g} s: {measured:.2%}, {saves} saves; stats {reported:.2%}"
         found.append(judge(figure, measured / budget, "at most", 1.5))
     return found
 
