@@ -39,7 +39,7 @@ class LocalRun:
         with files.storage_errors("cannot write to the run", self._path):
             files.make_folders(self._path, [])
             files.write_file(draft := os.path.join(self._path, f".{TAG}"), tag)
-            os.replace(draft, os.path.join(self._path, TAG))
+            calls.replace(draft, os.path.join(self._path, TAG))
             files.sync_folder(self._path)
 
     def lock(self) -> None:

@@ -141,9 +141,11 @@ class AmongStaleFiles(Rolling):
 class LocalTier(Rolling):
     """Step 3 goes to a folder on the node's own disk, and then step 4. The run directory stays at step 2."""
 
-    def manager(self, top, keep=2):
-        options = {"local": top / "node", "every": 100} if keep == 2 else {}
-        return gpuckpt.CheckpointManager(top / "run", keep=keep, pack_below=0, **options)
+    def prepare(self, top):
+        Rolling(self.mode).prepare(top)
+
+    def manager(self, top):
+        return gpuckpt.CheckpointManager(top / "run", keep=2, every=100, local=top / "node", pack_below=0)
 
     def act(self, top, promise):
         promise(resumes(2, 3))
